@@ -1,0 +1,17 @@
+// Package nodesfile reads the list of nodes for clusters without Kubernetes.
+package nodesfile
+
+import "net/netip"
+
+// Node is one entry of the file.
+type Node struct {
+	Name      string
+	Addresses []netip.Addr
+	PodCIDRs  []netip.Prefix
+	// PublicAddresses are where peers send to, for a node behind NAT.
+	PublicAddresses []netip.Addr
+	// WireGuardKey is the node's public key, in base64.
+	WireGuardKey string
+	// WireGuardPort is zero for the reader's own port.
+	WireGuardPort int
+}
