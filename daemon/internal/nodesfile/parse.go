@@ -1,0 +1,154 @@
+package nodesfile
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"k3snet.io/k3snet/internal/document"
+	"k3snet.io/k3snet/internal/textfile"
+)
+
+// MaxSize is the size of the largest file that is read: some 250,000 nodes.
+const MaxSize = 64 << 20
+
+// maxAddresses bounds one node's share of the firewall's sets.
+const maxAddresses = 64
+
+var nodeKeys = []string{"name", "addresses", "podCIDRs", "publicAddresses", "wireguardKey", "wireguardPort"}
+
+// Read parses the file at path.
+func Read(path string) ([]Node, error) {
+	text, err := textfile.Read(path, MaxSize)
+	if err != nil {
+		return nil, err
+	}
+	return parse(path, text)
+}
+
+// Parse reads a list of nodes in YAML or JSON. It returns all of the list or
+// an error, and a list with no nodes is an error: that is what a file looks
+// like while it is being rewritten. Names are put in lower case and are
+// unique; whether addresses and ranges clash is for the caller to judge.
+func Parse(data []byte) ([]Node, error) {
+	text, err := textfile.Clean(data, MaxSize)
+	if err != nil {
+		return nil, err
+	}
+	return parse("", text)
+}
+
+func parse(name string, text []byte) ([]Node, error) {
+	r := &document.Reader{Name: name, NoAliases: true}
+	var nodes []Node
+	lines := map[string]int{}
+	add := func(v document.Value) {
+		n := parseNode(v)
+		if first, ok := lines[n.Name]; ok && n.Name != "" {
+			v.Failf("the name %q is repeated; it is first on line %d", n.Name, first)
+			return
+		}
+		lines[n.Name] = v.Line
+		nodes = append(nodes, n)
+	}
+
+	frame, batches := split(text)
+	if root, ok := r.Parse(frame, 0); ok {
+		root.Fields([]string{"nodes"}, func(_ string, list document.Value) { list.Items(add) }, nil)
+	}
+	for _, b := range batches {
+		if r.Full() {
+			break
+		}
+		if list, ok := r.Parse(b.list(), b.offset); ok {
+			list.Path = "nodes"
+			list.Items(add)
+		}
+	}
+	if r.Err() == nil && len(nodes) == 0 {
+		r.Failf(0, `no nodes are listed; "nodes" must hold at least this node`)
+	}
+	if err := r.Err(); err != nil {
+		return nil, err
+	}
+	return nodes, nil
+}
+
+func parseNode(entry document.Value) Node {
+	var n Node
+	var named, addressed bool
+	addresses := func(list *[]netip.Addr) func(string) error {
+		return func(word string) error {
+			addressed = true
+			a, err := document.Addr(word)
+			switch {
+			case err != nil:
+				return err
+			case a.IsLoopback():
+				return fmt.Errorf("%s is a loopback address, which no peer can reach", a)
+			case len(*list) == maxAddresses:
+				return fmt.Errorf("more than %d addresses", maxAddresses)
+			case !slices.Contains(*list, a):
+				*list = append(*list, a)
+			}
+			return nil
+		}
+	}
+	entry.Fields(nodeKeys, func(key string, v document.Value) {
+		switch key {
+		case "name":
+			named = true
+			n.Name = single(v, document.NodeName)
+		case "addresses":
+			words(v, addresses(&n.Addresses))
+		case "publicAddresses":
+			words(v, addresses(&n.PublicAddresses))
+		case "podCIDRs":
+			words(v, n.addPodCIDR)
+		case "wireguardKey":
+			if !v.IsNull() {
+				n.WireGuardKey = single(v, document.Key)
+			}
+		case "wireguardPort":
+			if !v.IsNull() {
+				n.WireGuardPort = single(v, func(s string) (int, error) { return document.Int(s, 0, 65535) })
+			}
+		}
+	}, nil)
+	switch {
+	case !entry.IsMap() && !entry.IsNull(): // Fields has said so
+	case !named:
+		entry.Failf(`this entry has no "name"`)
+	case !addressed:
+		entry.Failf(`node %q has no "addresses"`, n.Name)
+	}
+	return n
+}
+
+func (n *Node) addPodCIDR(word string) error {
+	p, err := document.Prefix(word)
+	if err != nil {
+		return err
+	}
+	for _, other := range n.PodCIDRs {
+		if other.Addr().Is4() == p.Addr().Is4() {
+			return fmt.Errorf("%s and %s are of one family; a node has at most one range of each", other, p)
+		}
+	}
+	n.PodCIDRs = append(n.PodCIDRs, p)
+	return nil
+}
+
+func single[T any](v document.Value, parse func(string) (T, error)) (value T) {
+	if text, ok := v.Text(); ok {
+		var err error
+		if value, err = parse(text); err != nil {
+			v.Failf("%v", err)
+		}
+	}
+	return value
+}
+
+func words(v document.Value, parse func(string) error) {
+	v.Texts(func(text string) error { return document.Each(text, parse) })
+}
