@@ -1,0 +1,206 @@
+// Package kube is a thin client for the Kubernetes API. client-go supplies
+// credentials and transport; its typed clients are left out because their
+// scheme alone costs more memory than the rest of the daemon.
+package kube
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"os"
+	"strings"
+	"time"
+
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+)
+
+// Patch types.
+const (
+	MergePatch     = "application/merge-patch+json"
+	StrategicPatch = "application/strategic-merge-patch+json"
+	JSONPatch      = "application/json-patch+json"
+)
+
+const requestTimeout = 30 * time.Second
+
+// Client talks to one API server.
+type Client struct {
+	http *http.Client
+	base *url.URL
+}
+
+// Connect uses kubeconfig, or else the in-cluster credentials. A non-empty
+// apiURL replaces the address and nothing else. No request is sent.
+func Connect(kubeconfig, apiURL string) (*Client, error) {
+	var cfg *rest.Config
+	var err error
+	if kubeconfig != "" {
+		if cfg, err = clientcmd.BuildConfigFromFlags(apiURL, kubeconfig); err != nil {
+			return nil, fmt.Errorf("reading the kubeconfig: %w", err)
+		}
+		return newClient(cfg)
+	}
+	cfg, err = rest.InClusterConfig()
+	switch {
+	case errors.Is(err, rest.ErrNotInCluster) && apiURL != "":
+		cfg = &rest.Config{}
+	case errors.Is(err, rest.ErrNotInCluster):
+		return nil, errors.New("not running in a Kubernetes pod: give --kubeconfig, or --nodes-file to run without Kubernetes")
+	case err != nil:
+		return nil, fmt.Errorf("reading the in-cluster credentials: %w", err)
+	}
+	if apiURL != "" {
+		cfg.Host = apiURL
+	}
+	return newClient(cfg)
+}
+
+// ConnectAsCaller finds credentials as kubectl does: kubeconfig if given,
+// else $KUBECONFIG, else ~/.kube/config, else k3s's file, else in-cluster.
+func ConnectAsCaller(kubeconfig string) (*Client, error) {
+	rules := clientcmd.NewDefaultClientConfigLoadingRules()
+	rules.ExplicitPath = kubeconfig
+	rules.MigrationRules = nil
+	if _, err := os.Stat(clientcmd.RecommendedHomeFile); err != nil && os.Getenv("KUBECONFIG") == "" {
+		rules.Precedence = append(rules.Precedence, "/etc/rancher/k3s/k3s.yaml")
+	}
+	cfg, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, nil).ClientConfig()
+	if clientcmd.IsEmptyConfig(err) {
+		return nil, errors.New("no Kubernetes credentials found: give --kubeconfig or set KUBECONFIG")
+	}
+	if err != nil {
+		return nil, fmt.Errorf("reading the kubeconfig: %w", err)
+	}
+	return newClient(cfg)
+}
+
+func newClient(cfg *rest.Config) (*Client, error) {
+	cfg.UserAgent = "k3snet"
+	cfg.WarningHandler = rest.NoWarnings{}
+	// Compressing a large Node list costs both ends more than sending it.
+	cfg.DisableCompression = true
+	// A watch is silent for minutes, so only keepalives reveal a server that
+	// vanished without a reset. The short dial timeout bounds reconnection.
+	cfg.Dial = (&net.Dialer{
+		Timeout:         3 * time.Second,
+		KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 3 * time.Second, Interval: time.Second, Count: 7},
+	}).DialContext
+	base, _, err := rest.DefaultServerUrlFor(cfg)
+	if err != nil {
+		return nil, fmt.Errorf("the API server's address: %w", err)
+	}
+	client, err := rest.HTTPClientFor(cfg)
+	if err != nil {
+		return nil, fmt.Errorf("loading the Kubernetes credentials: %w", err)
+	}
+	return &Client{http: client, base: base}, nil
+}
+
+// Host returns the API server's host name or address.
+func (c *Client) Host() string { return c.base.Hostname() }
+
+// Error is a refusal by the API server.
+type Error struct {
+	Code    int
+	Message string
+}
+
+func (e *Error) Error() string { return fmt.Sprintf("%s (HTTP %d)", e.Message, e.Code) }
+
+// Code returns the HTTP status behind err, or 0.
+func Code(err error) int {
+	if e, ok := errors.AsType[*Error](err); ok {
+		return e.Code
+	}
+	return 0
+}
+
+// Refused reports whether err is about credentials or rights.
+func Refused(err error) bool {
+	return Code(err) == http.StatusUnauthorized || Code(err) == http.StatusForbidden
+}
+
+// Get decodes the object at path, which may have a query, into out.
+func (c *Client) Get(ctx context.Context, path string, out any) error {
+	return c.Do(ctx, http.MethodGet, path, "", nil, out)
+}
+
+// Create posts in to the collection at path. out may be nil.
+func (c *Client) Create(ctx context.Context, path string, in, out any) error {
+	return c.Do(ctx, http.MethodPost, path, "application/json", in, out)
+}
+
+// Patch applies a patch of the given type. out may be nil.
+func (c *Client) Patch(ctx context.Context, path, patchType string, patch, out any) error {
+	return c.Do(ctx, http.MethodPatch, path, patchType, patch, out)
+}
+
+// Delete removes the object at path.
+func (c *Client) Delete(ctx context.Context, path string) error {
+	return c.Do(ctx, http.MethodDelete, path, "", nil, nil)
+}
+
+// Do sends in as JSON and decodes the answer into out. Either may be nil.
+func (c *Client) Do(ctx context.Context, method, path, contentType string, in, out any) error {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	var body io.Reader
+	if in != nil {
+		data, err := json.Marshal(in)
+		if err != nil {
+			return err
+		}
+		body = bytes.NewReader(data)
+	}
+	answer, err := c.send(ctx, method, path, contentType, "application/json", body)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = answer.Close() }()
+	if out == nil {
+		_, err = io.Copy(io.Discard, answer)
+		return err
+	}
+	return json.NewDecoder(answer).Decode(out)
+}
+
+// Stream returns the body at path, in the media type asked for.
+func (c *Client) Stream(ctx context.Context, path, accept string) (io.ReadCloser, error) {
+	return c.send(ctx, http.MethodGet, path, "", accept, nil)
+}
+
+func (c *Client) send(ctx context.Context, method, path, contentType, accept string, body io.Reader) (io.ReadCloser, error) {
+	req, err := http.NewRequestWithContext(ctx, method, strings.TrimSuffix(c.base.String(), "/")+path, body)
+	if err != nil {
+		return nil, err
+	}
+	req.Header.Set("Accept", accept)
+	if contentType != "" {
+		req.Header.Set("Content-Type", contentType)
+	}
+	resp, err := c.http.Do(req)
+	if err != nil {
+		if e, ok := errors.AsType[*url.Error](err); ok {
+			err = e.Err
+		}
+		return nil, fmt.Errorf("API server %s: %w", c.base.Host, err)
+	}
+	if resp.StatusCode/100 == 2 {
+		return resp.Body, nil
+	}
+	defer func() { _ = resp.Body.Close() }()
+	data, _ := io.ReadAll(io.LimitReader(resp.Body, 64<<10))
+	var status struct{ Message string }
+	if json.Unmarshal(data, &status) != nil || status.Message == "" {
+		resource, _, _ := strings.Cut(path, "?")
+		status.Message = fmt.Sprintf("%s %s: %s", method, resource, http.StatusText(resp.StatusCode))
+	}
+	return nil, &Error{Code: resp.StatusCode, Message: status.Message}
+}
