@@ -1,0 +1,44 @@
+{{/* A cluster has one pod network, so names do not depend on the release. */}}
+{{- define "k3snet.name" -}}
+{{ ternary "k3snet-host" "k3snet" .Values.hostInstall }}
+{{- end }}
+
+{{- define "k3snet.metadata" -}}
+name: {{ include "k3snet.name" . }}
+labels:
+  app.kubernetes.io/name: {{ include "k3snet.name" . }}
+{{- end }}
+
+{{/* The versioned file. */}}
+{{- define "k3snet.config" -}}
+{{- $config := deepCopy .Values.config -}}
+{{- if .Values.conflist -}}
+{{- $_ := mergeOverwrite $config (dict "cni" (dict "confFile" "/etc/k3snet/conflist")) -}}
+{{- end -}}
+{{- if .Values.wireguard.pskSecret -}}
+{{- $_ := mergeOverwrite $config (dict "wireguard" (dict "pskFile" "/etc/k3snet-wireguard/psk")) -}}
+{{- end -}}
+apiVersion: k3snet.io/v1alpha1
+kind: DaemonConfiguration
+{{- with omit $config "apiVersion" "kind" }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{- define "k3snet.args" -}}
+- --config=/etc/k3snet/config.yaml
+{{- with .Values.kubeAPIURL }}
+- {{ printf "--kube-api-url=%s" . | quote }}
+{{- end }}
+{{- range .Values.args }}
+{{- if regexMatch "^--?(cni-bin-dir|cni-conf-dir|healthz-ip|healthz-port|subnet-file|wireguard-key-file)(=|$)" . }}
+{{- fail (printf "args: %s belongs under config, so that the pod's mounts and probes follow it" .) }}
+{{- end }}
+- {{ quote . }}
+{{- end }}
+{{- end }}
+
+{{- define "k3snet.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}

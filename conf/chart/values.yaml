@@ -1,0 +1,54 @@
+image:
+  # No image is published. This is the name that `make image` gives: load the
+  # archive on every node, or push it and name your registry here.
+  repository: localhost/k3snet
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The daemon's versioned file, less apiVersion and kind. Every key in
+# docs/configuration.md can go here. Mounts and rights follow from it:
+# `backend: wireguard` adds /dev/net/tun, `fastPath: true` adds BPF and PERFMON,
+# and `cni.binDir` and `cni.confDir` move the host paths.
+config:
+  mode: k3snet
+  backend: vxlan
+  hostPortAddresses: [all]
+
+# The API server's address, such as https://10.0.0.1:6443, for nodes with no
+# kube-proxy or no default route. The in-cluster credentials stay in use.
+kubeAPIURL: ""
+
+# Node-specific flags for the installer and the daemon, such as --iface=eth1.
+args: []
+
+# A conflist to use in place of the generated one.
+conflist: ""
+
+wireguard:
+  # Mount /dev/net/tun, for kernels with no WireGuard of their own.
+  userspaceFallback: true
+  # A Secret in the release's namespace whose key `psk` is the preshared key.
+  pskSecret: ""
+
+# Let the init container load br_netfilter, which takes SYS_MODULE.
+loadModules: true
+
+# Confine each daemon to its own Node. Needs Kubernetes 1.30 or later.
+admissionPolicy: true
+
+# Render only an account and its rights, for daemons installed by install.sh.
+hostInstall: false
+
+resources:
+  requests:
+    cpu: 50m
+    memory: 50Mi
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations:
+  - operator: Exists
+priorityClassName: system-node-critical
+podAnnotations: {}
+maxUnavailable: 1
