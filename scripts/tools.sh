@@ -1,0 +1,122 @@
+#!/bin/sh
+# Usage: tools.sh GROUP...
+# Installs the programs of each group that are not on PATH: Debian's packages
+# through apt, and conda-forge's through micromamba into .tools/. It gets what
+# it can, and fails if anything is still missing.
+set -u
+cd "$(dirname "$0")/.." || exit
+PATH=$PATH:$PWD/.tools/bin:/usr/sbin:/sbin
+debs='' condas='' kernel='' status=0
+
+have() { command -v "$1" >/dev/null || [ -e "$1" ]; }
+# deb and conda take a program or an absolute path, and the package that has it.
+deb() { have "$1" || debs="$debs $2"; }
+conda() { have "$1" || condas="$condas $2"; }
+lack() {
+	echo "tools.sh: cannot get $*" >&2
+	status=1
+}
+
+for group; do
+	case $group in
+	demo)
+		deb ip iproute2
+		deb nsenter util-linux
+		deb ping iputils-ping
+		;;
+	lab)
+		deb ip iproute2
+		deb nft nftables
+		deb iptables-legacy iptables
+		deb ipset ipset
+		deb conntrack conntrack
+		deb ethtool ethtool
+		deb ping iputils-ping
+		deb strace strace
+		deb /usr/lib/cni/bridge containernetworking-plugins
+		;;
+	kubernetes)
+		conda etcd etcd
+		conda kube-apiserver kubernetes-server=1.34
+		;;
+	cluster)
+		deb containerd containerd
+		deb runc runc
+		deb /usr/share/doc/busybox-static busybox-static
+		deb /usr/share/keyrings/debian-archive-keyring.gpg debian-archive-keyring
+		conda kubelet kubernetes-node=1.34
+		conda kubectl kubernetes-client=1.34
+		conda helm kubernetes-helm
+		;;
+	bpf)
+		deb clang clang
+		deb llvm-strip llvm
+		deb /usr/include/bpf/bpf_helpers.h libbpf-dev
+		;;
+	vm)
+		deb qemu-system-x86_64 qemu-system-x86
+		deb /usr/share/doc/busybox-static busybox-static
+		deb depmod kmod
+		deb /etc/protocols netbase
+		[ -d .tools/kernel ] || kernel=linux-image-cloud-amd64
+		;;
+	race)
+		deb gcc gcc
+		deb /usr/include/stdlib.h libc6-dev
+		;;
+	lint)
+		deb shellcheck shellcheck
+		conda golangci-lint golangci-lint=2.12
+		;;
+	*)
+		echo "tools.sh: there is no group $group" >&2
+		exit 2
+		;;
+	esac
+done
+
+# quietly shows the end of a command's output if it fails.
+quietly() {
+	output=$("$@" 2>&1) && return
+	printf '%s\n' "$output" | tail -n 15 >&2
+	return 1
+}
+
+apt_get() { quietly scripts/as-root.sh env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300 "$@"; }
+
+# The kernel is only unpacked, for qemu: the machine must never boot it.
+unpack_kernel() (
+	package=$(apt-cache depends "$kernel" | sed -n 's/^ *Depends: \(linux-image-[0-9].*\)/\1/p')
+	[ -n "$package" ] || exit
+	rm -rf .tools/kernel.new
+	mkdir -p .tools/kernel.new && cd .tools/kernel.new || exit
+	quietly apt-get download "$package" && dpkg -x ./*.deb . && rm ./*.deb &&
+		quietly depmod -b . "${package#linux-image-}" && mv ../kernel.new ../kernel
+)
+
+if [ -n "$debs$kernel" ] && have apt-get; then
+	apt_get update
+fi
+if [ -n "$debs" ]; then
+	echo "Installing with apt:$debs"
+	# shellcheck disable=SC2086 # a list of words
+	{ have apt-get && apt_get install -y --no-install-recommends $debs; } || lack "these Debian packages:$debs"
+fi
+if [ -n "$kernel" ]; then
+	echo "Unpacking Debian's kernel into .tools/kernel"
+	{ have apt-get && unpack_kernel; } || lack "Debian's $kernel"
+fi
+if [ -n "$condas" ] && ! have micromamba; then
+	lack "these conda-forge packages without micromamba; install it, or put their programs on PATH:$condas"
+elif [ -n "$condas" ]; then
+	echo "Installing with micromamba into .tools:$condas"
+	verb=create
+	[ ! -d .tools/conda/conda-meta ] || verb=install
+	# shellcheck disable=SC2086 # a list of words
+	if quietly micromamba $verb -y -p "$PWD/.tools/conda" --override-channels -c conda-forge $condas; then
+		ln -sfn conda/bin .tools/bin
+	else
+		lack "these conda-forge packages:$condas"
+	fi
+fi
+exit $status
