@@ -44,18 +44,24 @@ static __always_inline __be16 ethertype(bool v6)
 	return v6 ? bpf_htons(ETH_P_IPV6) : bpf_htons(ETH_P_IP);
 }
 
+// linear returns len bytes at off if they can be read in place. The loads are in
+// assembly because the verifier refuses what the compiler makes of several.
+static __always_inline void *linear(struct __sk_buff *skb, const __u32 off, const __u32 len)
+{
+	void *data, *end;
+
+	asm volatile("%0 = *(u32 *)(%2 + %3); %1 = *(u32 *)(%2 + %4)"
+		     : "=&r"(data), "=&r"(end)
+		     : "r"(skb), "i"(offsetof(struct __sk_buff, data)), "i"(offsetof(struct __sk_buff, data_end)));
+	return data + off + len <= end ? data + off : NULL;
+}
+
 // header returns len bytes at off, or NULL. It spoils earlier results.
 static __always_inline void *header(struct __sk_buff *skb, const __u32 off, const __u32 len)
 {
-	// The volatile reads keep the compiler from reusing a stale pointer.
-	void *start = (void *)(long)*(volatile __u32 *)&skb->data + off;
+	void *start = linear(skb, off, len);
 
-	if (start + len <= (void *)(long)*(volatile __u32 *)&skb->data_end)
-		return start;
-	if (bpf_skb_pull_data(skb, off + len))
-		return NULL;
-	start = (void *)(long)*(volatile __u32 *)&skb->data + off;
-	return start + len <= (void *)(long)*(volatile __u32 *)&skb->data_end ? start : NULL;
+	return start || bpf_skb_pull_data(skb, off + len) ? start : linear(skb, off, len);
 }
 
 static __always_inline bool parse_transport(struct __sk_buff *skb, const __u32 off, __u32 ip_len, struct packet *p)
