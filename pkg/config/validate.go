@@ -1,0 +1,128 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"k3snet.io/k3snet/internal/document"
+)
+
+// Validate reports every value that is out of range, and every setting that
+// is incomplete or contradicts another. It does not look at the host.
+func (c Config) Validate() error {
+	var errs []error
+	var scratch Config
+	options, parsers := c.options(), scratch.options()
+	for i, o := range options {
+		// A value is valid if its own text would be accepted, and kept.
+		for _, text := range o.get() {
+			if err := parsers[i].set(text); err != nil {
+				errs = append(errs, fmt.Errorf("%s: %w", o.key, err))
+			} else if kept := parsers[i].get(); o.kind != kindList && kept[0] != text {
+				errs = append(errs, fmt.Errorf("%s: write %q as %q", o.key, text, kept[0]))
+			}
+		}
+	}
+	if psk := c.WireGuard.PSK; psk != "" {
+		if _, err := document.Key(psk); err != nil {
+			errs = append(errs, fmt.Errorf("PSK: %w", err))
+		}
+	}
+	for _, p := range c.contradictions() {
+		errs = append(errs, p.err(options))
+	}
+	return errors.Join(errs...)
+}
+
+// A problem lies between settings.
+type problem struct {
+	// format has a %[n]s for each key, then verbs for args.
+	format string
+	keys   []string
+	args   []any
+}
+
+func (p problem) err(options []option) error {
+	var args []any
+	for _, key := range p.keys {
+		args = append(args, find(options, key))
+	}
+	return fmt.Errorf(p.format, append(args, p.args...)...)
+}
+
+func families(ranges []netip.Prefix) (has PerFamily) {
+	for _, p := range ranges {
+		has.IPv4 = has.IPv4 || p.Addr().Is4()
+		has.IPv6 = has.IPv6 || p.Addr().Is6()
+	}
+	return has
+}
+
+func familyKey(a netip.Addr) string {
+	if a.Is4() {
+		return "families.ipv4"
+	}
+	return "families.ipv6"
+}
+
+func (c *Config) contradictions() (problems []problem) {
+	check := func(bad bool, keys []string, format string, args ...any) {
+		if bad {
+			problems = append(problems, problem{format, keys, args})
+		}
+	}
+	type keys = []string
+	n, wg := c.Node, c.WireGuard
+	encrypted := c.Backend == BackendWireGuard && c.Mode != ModeDisabled
+
+	check(c.Families == PerFamily{}, keys{"families.ipv4", "families.ipv6"}, "%s and %s are both false; pods need one")
+	check(encrypted && len(c.ClusterCIDRs) == 0, keys{"backend", "clusterCIDRs"},
+		"%s is wireguard, which needs %s to know what must never leave in clear")
+	check(encrypted && wg.Mode == WireGuardSeparate && wg.Port == wg.PortV6, keys{"wireguard.port", "wireguard.portV6"},
+		"%s and %s must differ in mode separate")
+	check(encrypted && wg.Encryption == EncryptionPreferred && (wg.Port == c.VXLAN.Port || wg.PortV6 == c.VXLAN.Port), keys{"vxlan.port"},
+		"%s is also a port of WireGuard, and encryption preferred uses both")
+	check(wg.PSK != "" && wg.PSKFile != "", keys{"wireguard.pskFile"}, "%s and an inline PSK are both given; keep one")
+	check(n.NodesFile != "" && n.Kubeconfig != "", keys{"node.nodesFile", "node.kubeconfig"}, "%s and %s are both given; nodes come from one of them")
+	check(n.NodesFile != "" && n.APIURL != "", keys{"node.nodesFile", "node.apiURL"}, "%s and %s are both given; nodes come from one of them")
+	check(c.Mode == ModeCustom && c.CNI.ConfFile != "", keys{"mode", "cni.confFile"}, "%s is custom, which installs no conflist, but %s names one")
+	check(c.UnderlayMTU != 0 && c.MTU > c.UnderlayMTU, keys{"mtu", "underlayMTU"}, "%s is larger than %s")
+	check(!c.HostPorts.Primary && len(c.HostPorts.CIDRs) == 0, keys{"hostPortAddresses"}, "%s is empty; give primary, all or CIDRs")
+	check(c.Health.Port != 0 && len(c.Health.Bind) == 0, keys{"health.bind", "health.port"}, "%s is empty; to listen nowhere, set %s to 0")
+	check(c.Metrics.Port != 0 && len(c.Metrics.Bind) == 0, keys{"metrics.bind", "metrics.port"}, "%s is empty; to listen nowhere, set %s to 0")
+
+	ranges := slices.Concat(c.ClusterCIDRs, n.PodCIDRs)
+	check(c.MTU != 0 && c.MTU < 1280 && c.Families.IPv6 && families(ranges).IPv6, keys{"mtu"}, "%s is %d, and IPv6 needs at least 1280", c.MTU)
+	for i, p := range n.PodCIDRs {
+		within := func(outer netip.Prefix) bool { return outer.Bits() <= p.Bits() && outer.Contains(p.Addr()) }
+		bounded := len(c.ClusterCIDRs) == 0 || slices.ContainsFunc(c.ClusterCIDRs, within)
+		if families(n.PodCIDRs[:i]).For(p.Addr()) {
+			check(true, keys{"node.podCIDRs"}, "%s has more than one %s range", family(p.Addr()))
+			break
+		}
+		check(!bounded, keys{"node.podCIDRs", "clusterCIDRs"}, "%[1]s has %[3]s, which is outside %[2]s", p)
+		check(bounded && !c.Families.For(p.Addr()), keys{"node.podCIDRs", familyKey(p.Addr())}, "%[1]s has %[3]s, but %[2]s is false", p)
+	}
+	own := func(key string, a netip.Addr) {
+		if i := slices.IndexFunc(ranges, func(p netip.Prefix) bool { return p.Contains(a) }); i >= 0 {
+			check(true, keys{key}, "%s is %s, inside the pod range %s; pods need a range apart from the nodes' network", a, ranges[i])
+		}
+	}
+	own("node.publicIP", n.PublicIP)
+	own("node.publicIPv6", n.PublicIPv6)
+	return problems
+}
+
+// unboundFamilies finds a family that is asked for, yet whose every podCIDR
+// would be refused.
+func (c *Config) unboundFamilies() (problems []problem) {
+	for _, a := range []netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()} {
+		if len(c.ClusterCIDRs) > 0 && c.Families.For(a) && !families(c.ClusterCIDRs).For(a) {
+			name := map[bool]string{true: "EnableIPv4 and Network", false: "EnableIPv6 and IPv6Network"}[a.Is4()]
+			problems = append(problems, problem{"%s is true, but %s has no %s range (in net-conf.json: %s)", []string{familyKey(a), "clusterCIDRs"}, []any{family(a), name}})
+		}
+	}
+	return problems
+}
