@@ -26,7 +26,36 @@ lint:
 	@scripts/tools.sh lint
 	go build ./...
 	golangci-lint run
-	shellcheck .ci/run *.sh scripts/*.sh
+	shellcheck .ci/run *.sh scripts/*.sh e2e/internal/lab/*.sh
+
+# Releases. ARCHES="amd64" builds for fewer processors.
+ARCHES ?= amd64 arm64 arm
+IMAGE ?= $(shell sed -n '/ image: /{s/.*"\(.*\)"/\1/p;q}' conf/k3snet.yaml)
+.PHONY: cross image dist debs manifests
+
+cross:
+	@set -e; for arch in $(ARCHES); do \
+		echo "building for $$arch"; \
+		export GOOS=linux GOARCH=$$arch GOARM=7; \
+		go build -ldflags '$(LDFLAGS)' -o dist/linux-$$arch/ ./plugins/k3snet ./daemon/k3snet-daemon; \
+		scripts/licenses.sh >dist/linux-$$arch/THIRD-PARTY-LICENSES; \
+	done
+
+# dist/k3snet-image.tar. With IMAGE=REGISTRY/REPOSITORY:TAG PUSH=1 it is pushed too.
+image: cross
+	@go run ./tools/image -arch '$(ARCHES)' -name '$(IMAGE)' $(if $(filter-out 0,$(PUSH)),-push) $(IMAGEFLAGS)
+
+# An archive for install.sh per processor, and dist/SHA256SUMS.
+dist: cross
+	@scripts/dist.sh '$(VERSION)' $(ARCHES)
+
+# Debian's packages for the image that the tests build.
+debs:
+	@go run ./tools/image -arch "$$(go env GOARCH)" -fetch-only $(IMAGEFLAGS)
+
+# conf/k3snet.yaml and conf/k3snet-host.yaml, from the chart.
+manifests:
+	@scripts/manifests.sh
 
 clean:
 	rm -rf bin dist

@@ -6,7 +6,7 @@
 set -u
 cd "$(dirname "$0")/.." || exit
 PATH=$PATH:$PWD/.tools/bin:/usr/sbin:/sbin
-debs='' condas='' kernel='' status=0
+debs='' condas='' kernel='' image='' status=0
 
 have() { command -v "$1" >/dev/null || [ -e "$1" ]; }
 # deb and conda take a program or an absolute path, and the package that has it.
@@ -47,6 +47,7 @@ for group; do
 		conda kubelet kubernetes-node=1.34
 		conda kubectl kubernetes-client=1.34
 		conda helm kubernetes-helm
+		[ -d ".tools/debs/$(go env GOARCH)" ] || image=yes
 		;;
 	bpf)
 		deb clang clang
@@ -105,6 +106,9 @@ fi
 if [ -n "$kernel" ]; then
 	echo "Unpacking Debian's kernel into .tools/kernel"
 	{ have apt-get && unpack_kernel; } || lack "Debian's $kernel"
+fi
+if [ -n "$image" ]; then
+	make -s debs || lack "Debian's packages for the image"
 fi
 if [ -n "$condas" ] && ! have micromamba; then
 	lack "these conda-forge packages without micromamba; install it, or put their programs on PATH:$condas"

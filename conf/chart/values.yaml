@@ -9,7 +9,7 @@ imagePullSecrets: []
 
 # The daemon's versioned file, less apiVersion and kind. Every key in
 # docs/configuration.md can go here. Mounts and rights follow from it:
-# `backend: wireguard` adds /dev/net/tun, `fastPath: true` adds BPF and PERFMON,
+# `backend: wireguard` adds /dev/net/tun, `fastPath: true` adds SYS_ADMIN,
 # and `cni.binDir` and `cni.confDir` move the host paths.
 config:
   mode: k3snet

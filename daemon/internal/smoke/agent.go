@@ -1,0 +1,219 @@
+package smoke
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	agentPort  = 8080
+	tryTimeout = time.Second
+	// The kubelet keeps 4096 bytes of a pod's last message, which carries the
+	// failures: these limits keep the worst case below that.
+	maxPeers      = 5
+	maxReasonSize = 110
+)
+
+// kind is a column of the table.
+type kind string
+
+const (
+	podToPod kind = "pod to pod"
+	service  kind = "Service"
+	hairpin  kind = "hairpin"
+	fullMTU  kind = "full MTU"
+)
+
+type check struct {
+	Kind kind
+	// Node runs the pod that should answer.
+	Node string
+	Pod  string
+	Addr netip.AddrPort
+}
+
+// task is an agent's argument. With no checks it only answers.
+type task struct {
+	Checks []check
+	// Patience is how long a check is retried: kube-proxy learns of a new
+	// pod a moment after it starts.
+	Patience time.Duration
+}
+
+// greeting is an agent's answer over TCP.
+type greeting struct {
+	Pod    string
+	Client netip.Addr
+	MTU    int
+}
+
+// Agent is the program of the test's pods. It answers on TCP and UDP, and runs
+// the checks in its argument, if any, leaving the failures in report.
+func Agent(ctx context.Context, argument, report string) error {
+	var t task
+	if err := json.Unmarshal([]byte(argument), &t); err != nil {
+		return fmt.Errorf("read the task: %w", err)
+	}
+	stop, err := answer()
+	if err != nil {
+		return err
+	}
+	defer stop()
+	if len(t.Checks) == 0 {
+		<-ctx.Done()
+		return nil
+	}
+	reasons := make([]string, len(t.Checks))
+	var wg sync.WaitGroup
+	for i, c := range t.Checks {
+		wg.Go(func() {
+			err := c.try()
+			for end := time.Now().Add(t.Patience); err != nil && ctx.Err() == nil && time.Now().Before(end); err = c.try() {
+				time.Sleep(200 * time.Millisecond)
+			}
+			if err != nil {
+				reasons[i] = fmt.Sprintf("%.*s", maxReasonSize, err)
+			}
+		})
+	}
+	wg.Wait()
+	data, err := json.Marshal(reasons)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(report, data, 0o644)
+}
+
+func answer() (stop func(), err error) {
+	name, err := os.Hostname()
+	if err != nil {
+		return nil, err
+	}
+	tcp, err := net.ListenTCP("tcp", &net.TCPAddr{Port: agentPort})
+	if err != nil {
+		return nil, err
+	}
+	udp, err := net.ListenUDP("udp", &net.UDPAddr{Port: agentPort})
+	if err != nil {
+		return nil, errors.Join(err, tcp.Close())
+	}
+	go func() {
+		for {
+			conn, err := tcp.Accept()
+			if err != nil {
+				return
+			}
+			_ = json.NewEncoder(conn).Encode(greeting{name, addrOf(conn.RemoteAddr()), mtuOf(addrOf(conn.LocalAddr()))})
+			_ = conn.Close()
+		}
+	}()
+	go func() {
+		for buf := make([]byte, 1<<16); ; {
+			n, from, err := udp.ReadFromUDPAddrPort(buf)
+			if err != nil {
+				return
+			}
+			_, _ = udp.WriteToUDPAddrPort(buf[:n], from)
+		}
+	}()
+	return func() { _, _ = tcp.Close(), udp.Close() }, nil
+}
+
+func (c check) try() error {
+	conn, err := net.DialTimeout("tcp", c.Addr.String(), tryTimeout)
+	if err != nil {
+		return plain(err)
+	}
+	defer func() { _ = conn.Close() }()
+	_ = conn.SetDeadline(time.Now().Add(tryTimeout))
+	var g greeting
+	if err := json.NewDecoder(conn).Decode(&g); err != nil {
+		return plain(err)
+	}
+	self := addrOf(conn.LocalAddr())
+	switch {
+	case g.Pod != c.Pod:
+		return fmt.Errorf("another pod answered: %s", g.Pod)
+	case c.Kind == podToPod && g.Client != self:
+		return fmt.Errorf("the source address was changed to %s", g.Client)
+	case c.Kind == fullMTU:
+		return echo(c.Addr, min(g.MTU, mtuOf(self), 1<<16-1))
+	}
+	return nil
+}
+
+// echo sends one packet of exactly size bytes that may not be fragmented. TCP
+// would not do: offloads carry oversized segments across virtual links.
+func echo(to netip.AddrPort, size int) error {
+	headers, level, option := 20+8, unix.IPPROTO_IP, unix.IP_MTU_DISCOVER
+	if to.Addr().Is6() {
+		headers, level, option = 40+8, unix.IPPROTO_IPV6, unix.IPV6_MTU_DISCOVER
+	}
+	if size <= headers {
+		return errors.New("the pod's MTU could not be read")
+	}
+	dialer := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error {
+		var err error
+		failed := raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), level, option, unix.IP_PMTUDISC_DO) })
+		return errors.Join(failed, err)
+	}}
+	conn, err := dialer.Dial("udp", to.String())
+	if err != nil {
+		return plain(err)
+	}
+	defer func() { _ = conn.Close() }()
+	_ = conn.SetDeadline(time.Now().Add(tryTimeout))
+	sent, got := bytes.Repeat([]byte{'k'}, size-headers), make([]byte, size)
+	n := 0
+	if _, err = conn.Write(sent); err == nil {
+		n, err = conn.Read(got)
+	}
+	if err != nil {
+		return fmt.Errorf("small packets pass, but not one of %d bytes: %w", size, plain(err))
+	}
+	if !bytes.Equal(got[:n], sent) {
+		return fmt.Errorf("a packet of %d bytes came back changed", size)
+	}
+	return nil
+}
+
+// plain drops the addresses from an error, since the report names them.
+func plain(err error) error {
+	if errno, ok := errors.AsType[syscall.Errno](err); ok {
+		return errno
+	}
+	if e, ok := errors.AsType[net.Error](err); ok && e.Timeout() {
+		return errors.New("no answer")
+	}
+	return err
+}
+
+func addrOf(a net.Addr) netip.Addr {
+	tcp, _ := a.(*net.TCPAddr)
+	return tcp.AddrPort().Addr().Unmap()
+}
+
+// mtuOf returns the MTU of the link that holds addr, or 0.
+func mtuOf(addr netip.Addr) int {
+	links, _ := net.Interfaces()
+	for _, link := range links {
+		addrs, _ := link.Addrs()
+		for _, a := range addrs {
+			if prefix, err := netip.ParsePrefix(a.String()); err == nil && prefix.Addr() == addr {
+				return link.MTU
+			}
+		}
+	}
+	return 0
+}
