@@ -123,17 +123,35 @@ func (r *Reader) syntaxError(err error, text []byte, offset int) {
 	m := yamlError.FindStringSubmatch(err.Error())
 	line, _ := strconv.Atoi(m[1])
 	line = max(line, 1)
-	hint := ""
-	// The parser names the line where the construct began, so look from there.
+	// The parser's line is where the construct began, or just past the fault.
 	n := 0
 	for l := range bytes.Lines(text) {
-		indent := l[:len(l)-len(bytes.TrimLeft(l, " \t\u00a0"))]
-		if n++; n >= line && n <= line+1 && bytes.ContainsAny(indent, "\t\u00a0") && text[0] != '{' {
-			line, hint = n, "; indent with plain spaces, not tabs or no-break spaces"
+		if n++; n > line+1 {
 			break
 		}
+		if cause := likelyCause(string(l), text[0] == '{'); n >= line-1 && cause != "" {
+			r.Failf(offset+n, "not valid YAML or JSON: %s", cause)
+			return
+		}
 	}
-	r.Failf(offset+line, "not valid YAML or JSON: %s%s", Shorten(m[2]), hint)
+	r.Failf(offset+line, "not valid YAML or JSON: %s", Shorten(m[2]))
+}
+
+// likelyCause names the faults that the parser's own words do not.
+func likelyCause(line string, isJSON bool) string {
+	content := strings.TrimLeft(line, " ")
+	switch trimmed := strings.TrimSpace(line); {
+	case trimmed == "" || trimmed[0] == '#':
+	case strings.HasPrefix(trimmed, "```"):
+		return "remove the Markdown fence"
+	case strings.HasPrefix(trimmed, "//") || strings.HasPrefix(trimmed, "/*"):
+		return "a comment starts with #"
+	case strings.Contains(line, "\u00a0"):
+		return "replace the no-break space with a plain one"
+	case content[0] == '\t' && !isJSON:
+		return "indent with plain spaces, not tabs"
+	}
+	return ""
 }
 
 func isNull(n *yaml.Node) bool { return n.Kind == yaml.ScalarNode && n.Tag == "!!null" }

@@ -62,6 +62,10 @@ func (l *loader) readSection(section document.Value, extra []string, other func(
 		case i < 0:
 			l.readSection(v, nil, nil)
 		case v.IsNull():
+			// A template's unset variable must not turn wireguard into vxlan.
+			if d := strings.Join(l.options[i].get(), ", "); d != "" {
+				v.Failf("has no value; give one, or remove the key to get the default (%s)", d)
+			}
 		case l.options[i].kind == kindList:
 			l.set(v.Path, from, "")
 			v.Texts(func(text string) error { return l.assign(l.options[i], from, text) })

@@ -244,7 +244,7 @@ func TestSpellingsAndPrecedence(t *testing.T) {
 		{input{args: "--write-config-to=- --public-ip=192.0.2.1"}, "node.publicIP=192.0.2.1", "fits this node only"},
 
 		// The versioned file.
-		{input{file: header + "clusterCIDRs: 10.42.0.0/16\nvxlan:\nbridge:\n"}, v4, ""},
+		{input{file: header + "clusterCIDRs: 10.42.0.0/16\nvxlan:\nnode: {name: }\n"}, v4, ""},
 		{input{file: header + "health: &h {port: 1}\nmetrics: *h\n"}, "health.port=1 metrics.port=1", ""},
 		{input{file: header + "hostPortAddresses: [all]"}, "hostPortAddresses=0.0.0.0/0,::/0", ""},
 		{input{args: "--kube-subnet-mgr", file: header}, "", "no effect with --config"},
@@ -340,6 +340,9 @@ func TestOneFaultOneMessage(t *testing.T) {
 		{file: header + "backend: wireguard\nclusterCIDR: []"}:       `did you mean "clusterCIDRs"?`,
 		{file: header + "wireguard: {psk: secret}"}:                  "holds no secrets",
 		{file: header + "mtu: 1400\nmtu: 1300"}:                      `line 4: key "mtu" is repeated; it is first on line 3`,
+		{file: header + "backend:"}:                                  "line 3: backend: has no value",
+		{file: "```yaml\n" + header}:                                 "line 1: not valid YAML or JSON: remove the Markdown fence",
+		{file: header + "mtu:\u00a01400\nbridge: b"}:                 "line 3: not valid YAML or JSON: replace the no-break space",
 		{file: header + "mtu: [1]"}:                                  "found a list where a single value is expected",
 		{file: header + "clusterCIDRs:\n- 10.0.0.0/8\n- 10.0.0.1/8"}: "line 5: clusterCIDRs: \"10.0.0.1/8\" has host bits set",
 		{file: header + "health: {bind: []}"}:                        "is empty",
