@@ -293,8 +293,9 @@ func (l *loader) finish() {
 	if l.noBackend != nil && l.origins["backend"].rank == 0 && !l.failed["backend"] && c.Mode != ModeDisabled {
 		l.failf(*l.noBackend, `with no "Backend", flannel uses udp, which is not offered; add "Backend": {"Type": "vxlan"}`)
 	}
+	l.checkNetworks()
 
-	for _, p := range slices.Concat(c.contradictions(), c.unboundFamilies()) {
+	for _, p := range c.contradictions() {
 		// What a faulty file seems to lack may be only mistyped.
 		if !slices.ContainsFunc(p.keys, func(key string) bool { return l.failed[key] || l.failed[wholeFile] && l.origins[key].rank == 0 }) {
 			l.errs = append(l.errs, p.err(l.options))

@@ -324,7 +324,7 @@ func TestOneFaultOneMessage(t *testing.T) {
 		{netConf: netConf(`"Type": "wireguard", "PSK": "secret"`)}:                                   "not a WireGuard key",
 		{netConf: netConf(`"Type": "wireguard", "PSK": "` + psk + `"`), args: "--write-config-to=-"}: "--wireguard-psk-file",
 		{netConf: `{"Network": "fd00::/56", "Backend": {"Type": "vxlan"}}`}:                          "not an IPv4 range",
-		{netConf: `{"Network": "10.42.0.0/16", "EnableIPv6": true, "Backend": {"Type": "vxlan"}}`}:   "EnableIPv6 and IPv6Network",
+		{netConf: `{"Network": "10.42.0.0/16", "EnableIPv6": true, "Backend": {"Type": "vxlan"}}`}:   "EnableIPv6: is true, and so needs IPv6Network",
 		{netConf: `{"Backend": "vxlan"}`}:                                                            "where keys are expected",
 		{netConf: stockNetConf[:40]}:                                                                 "not valid YAML or JSON",
 		{netConf: header}:                                                                            "pass it with --config",

@@ -139,6 +139,22 @@ func (l *loader) readNetConf(name string, text []byte) {
 	}
 }
 
+// checkNetworks refuses, as flannel does, a net-conf.json that enables two
+// families and gives a range for one.
+func (l *loader) checkNetworks() {
+	c := &l.Config
+	if l.versioned() || len(c.ClusterCIDRs) == 0 || l.failed["clusterCIDRs"] || l.failed[wholeFile] {
+		return
+	}
+	has := families(c.ClusterCIDRs)
+	if from := l.origins["families.ipv4"]; from.rank == rankFile && c.Families.IPv4 && !has.IPv4 {
+		l.failf(from, "is true unless set to false, and then needs Network")
+	}
+	if from := l.origins["families.ipv6"]; from.rank == rankFile && c.Families.IPv6 && !has.IPv6 {
+		l.failf(from, "is true, and so needs IPv6Network")
+	}
+}
+
 func (l *loader) readBackend(section document.Value) {
 	fields := l.netConfFields(section, append(backendKeyNames(), "Type"), func(string, document.Value) {})
 	kind, ok := fields["Type"]

@@ -114,15 +114,3 @@ func (c *Config) contradictions() (problems []problem) {
 	own("node.publicIPv6", n.PublicIPv6)
 	return problems
 }
-
-// unboundFamilies finds a family that is asked for, yet whose every podCIDR
-// would be refused.
-func (c *Config) unboundFamilies() (problems []problem) {
-	for _, a := range []netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()} {
-		if len(c.ClusterCIDRs) > 0 && c.Families.For(a) && !families(c.ClusterCIDRs).For(a) {
-			name := map[bool]string{true: "EnableIPv4 and Network", false: "EnableIPv6 and IPv6Network"}[a.Is4()]
-			problems = append(problems, problem{"%s is true, but %s has no %s range (in net-conf.json: %s)", []string{familyKey(a), "clusterCIDRs"}, []any{family(a), name}})
-		}
-	}
-	return problems
-}
