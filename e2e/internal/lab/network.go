@@ -92,14 +92,7 @@ func (h *Host) connect(c *nic) {
 		if err := configure(c.name, c.addrs); err != nil || c != h.nics[0] {
 			return err
 		}
-		for _, gw := range c.network.Gateways {
-			if pick(c.addrs, FamilyOf(gw.Addr())).IsValid() {
-				if err := netlink.RouteAdd(&netlink.Route{Gw: gw.Addr().AsSlice()}); err != nil {
-					return fmt.Errorf("default route via %s: %w", gw.Addr(), err)
-				}
-			}
-		}
-		return nil
+		return c.addDefaultRoutes()
 	})
 	// The kernel notices a carrier later, unless it is asked about the link.
 	for _, end := range []struct {
@@ -182,4 +175,25 @@ func (l *Lab) AddNAT() *Network {
 		chain in { type filter hook input priority 0; iifname eth0 meta l4proto udp drop; }
 	}`)
 	return box.addNetwork("inside", []string{"172.30.0.1/24", "fd00:30::1/64"})
+}
+
+// Renumber gives the first NIC other addresses on the same network.
+func (h *Host) Renumber(addrs ...string) {
+	h.Lab.T.Helper()
+	c := h.nics[0]
+	c.addrs = prefixes(addrs)
+	h.Addrs = c.addrs
+	h.Run("ip", "addr", "flush", "dev", c.name, "scope", "global")
+	h.Must(func() error { return errors.Join(configure(c.name, c.addrs), c.addDefaultRoutes()) })
+}
+
+func (c *nic) addDefaultRoutes() error {
+	for _, gw := range c.network.Gateways {
+		if pick(c.addrs, FamilyOf(gw.Addr())).IsValid() {
+			if err := netlink.RouteReplace(&netlink.Route{Gw: gw.Addr().AsSlice()}); err != nil {
+				return fmt.Errorf("default route via %s: %w", gw.Addr(), err)
+			}
+		}
+	}
+	return nil
 }

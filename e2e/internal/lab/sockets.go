@@ -215,3 +215,23 @@ func (h *Host) SeenAs(dst, source netip.Addr) error {
 	}
 	return nil
 }
+
+// Datagram sends size bytes by UDP to dst's Port, in fragments if need be, and
+// waits a quarter of Timeout for the echo.
+func (h *Host) Datagram(dst netip.Addr, size int) error {
+	conn, err := h.Dial("udp", hostPort(dst, Port))
+	if err != nil {
+		return err
+	}
+	defer func() { _ = conn.Close() }()
+	_ = conn.SetDeadline(time.Now().Add(Timeout / 4))
+	if _, err := conn.Write(payload(size)); err != nil {
+		return err
+	}
+	data := make([]byte, size+256)
+	n, err := conn.Read(data)
+	if err == nil && !bytes.HasSuffix(data[:n], payload(size)) {
+		err = errors.New("other bytes came back")
+	}
+	return err
+}

@@ -1,0 +1,18 @@
+package e2e
+
+import (
+	"testing"
+
+	"k3snet.io/k3snet/e2e/internal/lab"
+)
+
+// vmTests also run on Debian's kernel. They must not need the API server.
+var vmTests = []string{
+	"TestBackendsFromNodesFile/vxlan-dual",
+	"TestKernelWireGuard",
+}
+
+func TestOlderKernel(t *testing.T) {
+	t.Parallel()
+	lab.RunInVM(t, vmTests...)
+}
