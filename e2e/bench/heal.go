@@ -1,0 +1,148 @@
+package main
+
+import (
+	"fmt"
+	"math"
+	"net/netip"
+	"strings"
+	"sync"
+	"time"
+
+	"k3snet.io/k3snet/e2e/internal/lab"
+)
+
+// A fault is a script, in which $dev is the tunnel.
+type fault struct {
+	name   string
+	script string
+	// before runs first, and is not timed.
+	before string
+	// egress means that it cuts pods off from the outside, not from each other.
+	egress bool
+	target float64
+}
+
+const (
+	newAddress = "Change the underlay address"
+	dropPolicy = "iptables -P FORWARD DROP"
+)
+
+var faults = []fault{
+	{name: "Delete the tunnel", script: "ip link del $dev"},
+	{name: "Flush its routes", script: "ip route flush dev $dev"},
+	{name: "Flush its FDB", script: `bridge fdb show dev $dev | while read -r mac _; do bridge fdb del "$mac" dev $dev; done`},
+	{name: "Flush its neighbours", script: "ip neigh flush dev $dev nud permanent"},
+	{name: "Tunnel down and up", script: "ip link set $dev down; ip link set $dev up"},
+	{name: newAddress, script: "ip addr del $old dev eth0; ip addr add $new dev eth0; ip route replace default via 192.168.77.1"},
+	{name: "ip_forward=0", script: "echo 0 >/proc/sys/net/ipv4/ip_forward"},
+	{name: "Underlay back after 1 s down", before: "ip link set eth0 down; sleep 1", script: "ip link set eth0 up; ip route replace default via 192.168.77.1"},
+	{name: "Flush the NAT rules", script: "nft flush table inet k3snet 2>/dev/null || iptables -t nat -F", egress: true},
+	{name: "nft flush ruleset", script: "nft flush ruleset", egress: true},
+	{name: "Flush filter, with FORWARD policy DROP", script: "iptables -F", target: 5000},
+}
+
+// A patient is a node that suffers one fault again and again.
+type patient struct {
+	contender
+	fault   fault
+	row     *row
+	process *lab.Process
+	peer    netip.Addr
+}
+
+func benchHeal(b *bench) {
+	l := lab.New(b, lab.Options{API: true, NoDaemon: true})
+	idle := b.row("Idle CPU", "% of a core", bound, 0.2)
+	kinds := []column{ours}
+	if b.flannel.Real() {
+		kinds = append(kinds, theirs)
+	}
+	start := func(n *lab.Node, c column) *lab.Process {
+		b.progress("starting %s", n.Name)
+		if c == theirs {
+			return n.StartFlannel(b.flannel)
+		}
+		n.StartDaemon()
+		return n.Daemon
+	}
+	peers := map[column]netip.Addr{}
+	for _, c := range kinds {
+		n := l.AddNode(lab.NodeOptions{})
+		start(n, c)
+		peers[c] = n.Pod().IP(lab.V4)
+	}
+	var patients []patient
+	for _, f := range faults {
+		r := b.row(f.name, "ms", bound, max(f.target, 1000))
+		for _, c := range kinds {
+			n := l.AddNode(lab.NodeOptions{})
+			if f.target != 0 {
+				n.Sh(dropPolicy)
+			}
+			patients = append(patients, patient{contender{n, c}, f, r, start(n, c), peers[c]})
+		}
+	}
+	for _, p := range patients {
+		p.Pod().WaitReach(p.peer, l.Outside.IP(lab.V4))
+	}
+
+	b.progress("idling")
+	time.Sleep(time.Duration(b.size(3, 0)) * time.Second)
+	var before []time.Duration
+	for _, p := range patients {
+		before = append(before, b.cpu(p.process))
+	}
+	window := time.Duration(b.size(20, 1)) * time.Second
+	time.Sleep(window)
+	for i, p := range patients {
+		idle.add(p.column, 100*(b.cpu(p.process)-before[i]).Seconds()/window.Seconds())
+	}
+
+	giveUp := time.Duration(b.size(10, 6)) * time.Second
+	for round := range b.size(5, 1) {
+		var healing sync.WaitGroup
+		for _, p := range shuffled(patients) {
+			// What flannel has not healed once stays broken.
+			if p.column == ours || round == 0 {
+				b.progress("round %d: %s", round+1, strings.ToLower(p.fault.name))
+				p.suffer(&healing, giveUp)
+				time.Sleep(200 * time.Millisecond)
+			}
+		}
+		healing.Wait()
+	}
+	b.note("Times run from the start of the command that does the damage to the first answered ping after it has ended.")
+	b.note("Each fault has its own node, which has %d peers. flannel gets each fault once; never means not in %v.", len(l.Nodes)-1, giveUp)
+}
+
+// suffer does the damage, and records the time to heal in the background.
+func (p patient) suffer(healing *sync.WaitGroup, giveUp time.Duration) {
+	l, pod, dst := p.Lab, p.Pod(), p.peer
+	if p.fault.egress {
+		dst = l.Outside.IP(lab.V4)
+	}
+	old := p.Addrs[0]
+	other := old.Addr().As4()
+	other[3] ^= 0x80
+	next := netip.PrefixFrom(netip.AddrFrom4(other), old.Bits())
+	vars := fmt.Sprintf("dev=%s old=%s new=%s; ", map[column]string{ours: "k3snet.1", theirs: "flannel.1"}[p.column], old, next)
+
+	p.Sh("%s", vars+p.fault.before)
+	start := time.Now()
+	p.Sh("%s", vars+p.fault.script)
+	if p.fault.name == newAddress {
+		p.Addrs = []netip.Prefix{next}
+		// As its kubelet would.
+		l.API.PatchNode(p.Name+"/status", map[string]any{"status": map[string]any{"addresses": p.Object().Status.Addresses}})
+	}
+	healing.Go(func() {
+		for time.Since(start) < giveUp {
+			if pod.PingWithin(dst, 5*time.Millisecond+time.Since(start)/50) == nil {
+				p.row.add(p.column, ms(time.Since(start)))
+				return
+			}
+			time.Sleep(time.Millisecond)
+		}
+		p.row.add(p.column, math.Inf(1))
+	})
+}
