@@ -6,7 +6,7 @@ export GOFLAGS := $(GOFLAGS) -buildvcs=false -trimpath
 export PATH := $(PATH):$(CURDIR)/.tools/bin:/usr/sbin:/sbin
 LDFLAGS := -s -w -X main.version=$(VERSION)
 
-.PHONY: build demo test lint clean
+.PHONY: build demo test bench lint clean
 
 # bin/k3snet and bin/k3snet-daemon.
 build:
@@ -22,11 +22,18 @@ demo: build
 test: build
 	@scripts/test.sh
 
+# k3snet, flannel and the limit, side by side. ONLY=pods,packets picks sections;
+# CHART=file.svg draws a chart; QUICK=1 only tries the benchmark itself.
+bench: build
+	@scripts/tools.sh lab kubernetes
+	@go build -ldflags '-s -w' -o bin/bench/ ./e2e/bench/...
+	@K3SNET_BIN='$(CURDIR)/bin' scripts/as-root.sh bin/bench/bench $(if $(ONLY),-only '$(ONLY)') $(if $(CHART),-chart '$(CHART)') $(if $(QUICK),-quick)
+
 lint:
 	@scripts/tools.sh lint
 	go build ./...
 	golangci-lint run
-	shellcheck .ci/run *.sh scripts/*.sh e2e/internal/lab/*.sh
+	shellcheck .ci/run daemon/internal/fastpath/bpf/*.sh *.sh scripts/*.sh e2e/internal/lab/*.sh
 
 # Releases. ARCHES="amd64" builds for fewer processors.
 ARCHES ?= amd64 arm64 arm

@@ -3,7 +3,15 @@ package lab
 import (
 	"fmt"
 	"strings"
+
+	"golang.org/x/sys/unix"
 )
+
+// EnableFastPath gives the daemon, at its next start, the flag and the
+// capability that the chart gives it.
+func (n *Node) EnableFastPath() {
+	n.Args, n.Caps = append(n.Args, "--fast-path"), append(n.Caps, unix.CAP_SYS_ADMIN)
+}
 
 // FastPathMetric returns a series of the daemon's, such as "pods" or
 // `packets_total{path="vxlan"}`, whose name starts with k3snet_fast_path_.
