@@ -1,0 +1,230 @@
+package podnet
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"k3snet.io/k3snet/pkg/podnet/internal/flannel"
+	"k3snet.io/k3snet/pkg/podnet/internal/ipam"
+	"k3snet.io/k3snet/pkg/podnet/internal/link"
+	"k3snet.io/k3snet/pkg/podnet/internal/state"
+)
+
+// Detach removes all there is of an attachment, also of one that flannel made.
+// It can be repeated, and needs neither the pod's namespace nor any saved state.
+func (n Network) Detach(a Attachment) error {
+	h, err := n.openAnyway()
+	if err != nil {
+		return err
+	}
+	defer h.close()
+	return h.detach(a)
+}
+
+// detach frees the address last, when nothing leads to it any more. After a
+// failure, what is left tells the next try where to look.
+func (h *host) detach(a Attachment) error {
+	veth := a.veth()
+	// Repair would otherwise take the pod for dead, and report its lease as leaked.
+	defer state.Hold(recordPath(veth))()
+	rec, ok := readRecord(veth)
+	if !ok {
+		return h.detachUnrecorded(a)
+	}
+	var portErr, ifbErr error
+	if rec.HostPorts {
+		portErr = h.ports.Remove(veth)
+	}
+	vethErr := h.deleteLink(veth)
+	if rec.Limits.FromPod.Rate > 0 {
+		ifbErr = h.deleteLink(link.IFBName(veth))
+	}
+	if err := errors.Join(portErr, vethErr, ifbErr); err != nil {
+		return err
+	}
+	store, err := rec.Leases.Open()
+	if err != nil {
+		return err
+	}
+	defer store.Close()
+	for _, address := range rec.Addresses {
+		if err := h.releaseOne(store, a, address); err != nil {
+			return err
+		}
+	}
+	if rec.Leases == nodeLeases {
+		// A rollback leaves this file, so that flannel passes DEL on to us.
+		if err := flannel.Pod(a.ContainerID).RemoveState(); err != nil {
+			return err
+		}
+	}
+	return state.Remove(recordPath(veth))
+}
+
+// releaseOne frees an address that a had, unless it has gone to another pod.
+func (h *host) releaseOne(store *ipam.Store, a Attachment, address netip.Addr) error {
+	owner, err := store.Owner(address)
+	switch {
+	case owner.Is(ipam.Owner(a)):
+		return store.Drop(address)
+	case state.Missing(err) || err == nil && owner != (ipam.Owner{}):
+		return nil
+	}
+	// Damaged, and possibly another pod's by now.
+	_, _, err = h.audit(store, true)
+	return err
+}
+
+// release frees those of a's leases that are chosen.
+func release(store *ipam.Store, a Attachment, chosen func(netip.Addr) bool) error {
+	leases, err := store.Leases()
+	for address, owner := range leases {
+		if owner.Is(ipam.Owner(a)) && chosen(address) {
+			err = errors.Join(err, store.Drop(address))
+		}
+	}
+	return err
+}
+
+func (h *host) deleteLink(name string) error {
+	l, err := h.links.Get(name)
+	if link.IsGone(err) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	done, err := h.links.DeleteQuickly(l, h.nft.Descriptor())
+	h.children = append(h.children, done)
+	return err
+}
+
+// detachUnrecorded searches for the parts of a pod that has no sound record:
+// one from before a reboot, one that flannel made, or one already deleted.
+func (h *host) detachUnrecorded(a Attachment) error {
+	veth := a.veth()
+	if err := errors.Join(h.ports.Remove(veth), h.deleteLink(veth), h.deleteLink(link.IFBName(veth))); err != nil {
+		return err
+	}
+	// A runtime may leave ipRanges out of a DEL, which hides that the network
+	// stands alone.
+	for _, dir := range slices.Compact([]ipam.Dir{h.leases(), h.ownLeases()}) {
+		if err := h.detachFrom(dir, a); err != nil {
+			return err
+		}
+	}
+	return state.Remove(recordPath(veth))
+}
+
+func (h *host) detachFrom(dir ipam.Dir, a Attachment) error {
+	leases, err := dir.Leases()
+	if err != nil {
+		return err
+	}
+	var leased, damaged, sibling bool
+	for _, owner := range leases {
+		leased = leased || owner.Is(ipam.Owner(a))
+		damaged = damaged || owner == ipam.Owner{}
+		sibling = sibling || owner.ContainerID == a.ContainerID && !owner.Is(ipam.Owner(a))
+	}
+	pod := flannel.Pod(a.ContainerID)
+	isFlannels := dir == nodeLeases && pod.HasState()
+	if leased || isFlannels {
+		s, err := h.survey(dir)
+		if err != nil {
+			return err
+		}
+		if p := s.find(a); p != nil {
+			isFlannels = true
+			if err := h.deleteLink(p.Name); err != nil {
+				return err
+			}
+		} else if s.unsure && leased && isFlannels {
+			return errors.New("cannot tell which veth is this pod's, so its address stays leased: try again")
+		}
+		if dir == nodeLeases && !sibling {
+			if err := pod.Remove(h.links, h.nft, isFlannels); err != nil {
+				return err
+			}
+		}
+	}
+	if !leased && !damaged {
+		return nil
+	}
+	store, err := dir.Open()
+	if err != nil {
+		return err
+	}
+	defer store.Close()
+	if err := release(store, a, func(netip.Addr) bool { return true }); err != nil || !damaged {
+		return err
+	}
+	_, _, err = h.audit(store, true)
+	return err
+}
+
+// reclaim frees what dead pods have left.
+func (h *host) reclaim() (survey, error) {
+	if !state.Exists(string(h.leases())) && len(h.ranges) == 0 {
+		return survey{}, nil
+	}
+	store, err := h.leases().Open()
+	if err != nil {
+		return survey{}, err
+	}
+	defer store.Close()
+	s, _, err := h.audit(store, true)
+	return s, err
+}
+
+// Collect detaches everything in the network but the valid attachments, and
+// carries on past errors. If valid is nil it frees only what dead pods left.
+func (n Network) Collect(valid []Attachment) error {
+	h, err := n.openAnyway()
+	if err != nil {
+		return err
+	}
+	defer h.close()
+	s, err := h.reclaim()
+	errs := []error{err}
+	if valid == nil {
+		return err
+	}
+
+	// Several network names can share the node's leases. What has no record
+	// belongs to the one that the directory is named after.
+	found := map[Attachment]bool{}
+	if n.leases() == n.ownLeases() {
+		for _, owner := range s.leases {
+			found[Attachment(owner)] = owner.ContainerID != "" && !strings.HasPrefix(owner.ContainerID, unknownOwner)
+		}
+		for _, p := range s.pods {
+			found[Attachment(p.owner)] = found[Attachment(p.owner)] || slices.ContainsFunc(p.addresses, h.inRange) && !strings.HasPrefix(p.owner.ContainerID, unknownOwner)
+		}
+	}
+	veths, err := recordedVeths()
+	errs = append(errs, err)
+	for _, veth := range veths {
+		if rec, ok := readRecord(veth); ok {
+			found[rec.attachment()] = rec.Network == n.Name
+		}
+	}
+	keep := map[Attachment]bool{}
+	for _, a := range valid {
+		keep[a], keep[Attachment{ContainerID: a.ContainerID}] = true, true
+	}
+	for a, ours := range found {
+		if ours && !keep[a] {
+			errs = append(errs, h.detach(a))
+		}
+	}
+	if n.Name == flannel.Network && n.leases() == nodeLeases {
+		for _, pod := range flannel.Pods() {
+			if !keep[Attachment{ContainerID: string(pod)}] {
+				errs = append(errs, pod.Remove(h.links, h.nft, true))
+			}
+		}
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,444 @@
+// Package hostport forwards ports of the node to pods.
+//
+// The rules are a function of the claims, one file per pod, and of the node's
+// settings. Plugin and daemon both write them through this package, under one
+// lock. Whoever finds the rules damaged rebuilds them from the claims; a damaged
+// claim is rebuilt from the rules.
+package hostport
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+
+	"k3snet.io/k3snet/pkg/podnet/internal/iptables"
+	"k3snet.io/k3snet/pkg/podnet/internal/link"
+	"k3snet.io/k3snet/pkg/podnet/internal/nft"
+	"k3snet.io/k3snet/pkg/podnet/internal/state"
+)
+
+// ClashError means that a running pod has the port.
+type ClashError struct {
+	Wanted, Held Entry
+}
+
+func (e *ClashError) Error() string {
+	return fmt.Sprintf("host port %s/%s is in use by the pod at %s", e.Wanted.Host, e.Wanted.Protocol, e.Held.Pod.Addr())
+}
+
+// A backend is one place where rules can be.
+type backend interface {
+	// entries reads the host ports in the kernel.
+	entries() ([]Entry, error)
+	// holds reports whether the rules are exactly those for these entries.
+	holds(a applied, entries []Entry) (bool, error)
+	replace(a applied, entries []Entry) error
+	// drop removes some entries, which are all that their pod has.
+	drop(entries []Entry) error
+	// clear removes everything, and names what there was.
+	clear(dryRun bool) ([]string, error)
+	packets() (map[string]uint64, error)
+}
+
+const backendNFTables = "nftables"
+
+var allBackends = []string{backendNFTables, string(iptables.Legacy), string(iptables.NFT)}
+
+// Table is the node's host ports.
+type Table struct {
+	Links  *link.Conn
+	NFT    *nft.Conn
+	Bridge string
+	// SharesLocalnet reports whether another plugin's pods may rely on
+	// route_localnet.
+	SharesLocalnet func() bool
+}
+
+func (t Table) backend(name string) backend {
+	if name == backendNFTables {
+		return nftBackend{t.NFT}
+	}
+	return &iptablesBackend{flavour: iptables.Flavour(name)}
+}
+
+// Add records and installs one pod's entries.
+func (t Table) Add(s Settings, entries []Entry) error {
+	unlock, err := state.Lock(lockFile)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	claims, err := listClaims()
+	if err != nil {
+		return err
+	}
+	old, intact := readApplied()
+	intact = intact && old.Settings.equal(s) && slices.Contains(old.Bridges, t.Bridge) && slices.Equal(old.Backends, []string{backendNFTables})
+	mine := claimOf(entries)
+	for _, c := range claims {
+		if c.owner == mine.owner {
+			// An earlier pod under the same ID got no DEL.
+			if err := state.Remove(c.path()); err != nil {
+				return err
+			}
+			intact = false
+		} else if intact && c.low <= mine.high && mine.low <= c.high {
+			theirs := c.read()
+			_, _, clash := Clash(entries, theirs)
+			intact = theirs != nil && !clash
+		}
+	}
+	// The usual case costs the same however many ports there are.
+	if intact && (!s.Loopback || link.Sysctl(link.RouteLocalnet(t.Bridge)) == "1") {
+		if err := writeClaim(entries); err != nil {
+			return err
+		}
+		if (nftBackend{t.NFT}).add(old, entries) {
+			return t.forgetFlows(entries, false)
+		}
+	}
+	_, err = t.sync(s, entries)
+	return err
+}
+
+// Sync makes the kernel's rules those of the pods that are running.
+func (t Table) Sync(s Settings) (changed bool, err error) {
+	if claims, err := listClaims(); err != nil {
+		return false, err
+	} else if len(claims) == 0 && !state.Exists(appliedFile) {
+		if found, err := t.NFT.Find(nftTable); found == nil {
+			return false, err
+		}
+	}
+	unlock, err := state.Lock(lockFile)
+	if err != nil {
+		return false, err
+	}
+	defer unlock()
+	return t.sync(s, nil)
+}
+
+// sync brings everything in line, after claiming the added entries.
+func (t Table) sync(s Settings, added []Entry) (changed bool, err error) {
+	old, known := readApplied()
+	if !known {
+		old = t.guess(s.IPTables)
+	}
+	backends := map[string]backend{}
+	for _, name := range allBackends {
+		backends[name] = t.backend(name)
+	}
+	var inKernel []Entry
+	for _, name := range old.Backends {
+		if b := backends[name]; b != nil {
+			entries, _ := b.entries() // only a second source
+			inKernel = append(inKernel, entries...)
+		}
+	}
+	entries, changed, err := t.gather(inKernel, added)
+	if err != nil {
+		return changed, err
+	}
+	if len(entries) == 0 {
+		cleared, err := t.clear(old, false)
+		return changed || len(cleared) > 0, errors.Join(err, t.forgetFlows(inKernel, true))
+	}
+
+	name, err := choose(s, old.Backends, known)
+	if err != nil {
+		return changed, err
+	}
+	now := applied{Version: version, Settings: s, Bridges: old.Bridges, Backends: []string{name}}
+	if !slices.Contains(now.Bridges, t.Bridge) {
+		now.Bridges = append(slices.Clone(now.Bridges), t.Bridge)
+	}
+	now.Backends = append(now.Backends, slices.DeleteFunc(slices.Clone(old.Backends), func(b string) bool { return b == name || backends[b] == nil })...)
+	var errs []error
+	if !known || !now.equal(old) {
+		// A full disk must not keep the rules of running pods from coming back.
+		errs = append(errs, writeJSON(appliedFile, now))
+	}
+	if old.Loopback && !s.Loopback && known {
+		errs = append(errs, t.lowerLocalnet(old))
+	}
+	if ok, err := backends[name].holds(now, entries); err != nil {
+		return changed, err
+	} else if !ok {
+		if err := backends[name].replace(now, entries); err != nil {
+			return changed, err
+		}
+		changed = true
+		errs = append(errs, t.forgetFlows(entries, false), t.forgetFlows(without(inKernel, entries), true))
+	}
+	if s.Loopback { // only now that the guard is in place
+		for _, bridge := range now.Bridges {
+			raised, err := link.SetSysctl(link.RouteLocalnet(bridge), "1")
+			changed, errs = changed || raised, append(errs, err)
+		}
+	}
+	count := len(now.Backends)
+	now.Backends = slices.DeleteFunc(now.Backends, func(other string) bool {
+		if other == name {
+			return false
+		}
+		cleared, err := backends[other].clear(false)
+		changed = changed || len(cleared) > 0
+		// What the host has no program for is left to the daemon, which has both.
+		if !errors.Is(err, iptables.ErrNotInstalled) {
+			errs = append(errs, err)
+		}
+		return err == nil
+	})
+	if len(now.Backends) != count {
+		errs = append(errs, writeJSON(appliedFile, now))
+	}
+	return changed, errors.Join(errs...)
+}
+
+// gather returns the entries of all running pods. It deletes the claims of the
+// dead, rewrites lost ones from inKernel, and claims the added entries.
+func (t Table) gather(inKernel, added []Entry) (entries []Entry, changed bool, err error) {
+	claims, err := listClaims()
+	if err != nil {
+		return nil, false, err
+	}
+	settled := map[string]bool{}
+	if len(added) > 0 {
+		settled[added[0].Owner] = true
+	}
+	for _, c := range claims {
+		if theirs := c.read(); theirs != nil && !settled[c.owner] && t.Links.MayExist(c.owner) {
+			settled[c.owner] = true
+			entries = append(entries, theirs...)
+			continue
+		}
+		changed = true
+		if err := state.Remove(c.path()); err != nil {
+			return nil, true, err
+		}
+	}
+	lost := map[string][]Entry{}
+	for _, e := range inKernel {
+		if !settled[e.Owner] && !slices.Contains(lost[e.Owner], e) {
+			lost[e.Owner] = append(lost[e.Owner], e)
+		}
+	}
+	for owner, theirs := range lost {
+		if _, _, clash := Clash(theirs, entries); !clash && t.Links.MayExist(owner) {
+			// If this fails, the kernel still has them for the next try.
+			changed = writeClaim(theirs) == nil || changed
+			entries = append(entries, theirs...)
+		}
+	}
+	if len(added) > 0 {
+		if wanted, held, clash := Clash(added, entries); clash {
+			return nil, changed, &ClashError{wanted, held}
+		}
+		if err := writeClaim(added); err != nil {
+			return nil, changed, err
+		}
+	}
+	return append(entries, added...), changed, nil
+}
+
+func without(entries, others []Entry) []Entry {
+	set := make(map[Entry]bool, len(others))
+	for _, e := range others {
+		set[e] = true
+	}
+	return slices.DeleteFunc(slices.Clone(entries), func(e Entry) bool { return set[e] })
+}
+
+// guess stands in for a record that is missing or damaged. iptables is run only
+// where it may have been used.
+func (t Table) guess(useIPTables bool) applied {
+	a := applied{Bridges: []string{t.Bridge}, Backends: []string{backendNFTables}}
+	if !useIPTables && !state.Exists(appliedFile) {
+		return a
+	}
+	a.Loopback = state.Exists(appliedFile)
+	if (iptables.HasLegacyNAT(false) || iptables.HasLegacyNAT(true)) && iptables.Legacy.Installed() {
+		a.Backends = append(a.Backends, string(iptables.Legacy))
+	}
+	if t.hasNFTRules() && iptables.NFT.Installed() {
+		a.Backends = append(a.Backends, string(iptables.NFT))
+	}
+	return a
+}
+
+// choose picks the backend. The daemon's container has both flavours of
+// iptables and the host may have one, so the recorded choice stands wherever
+// it can be run.
+func choose(s Settings, earlier []string, known bool) (string, error) {
+	if !s.IPTables {
+		return backendNFTables, nil
+	}
+	order := []iptables.Flavour{iptables.NFT, iptables.Legacy}
+	if known && earlier[0] != backendNFTables {
+		order = slices.Insert(order, 0, iptables.Flavour(earlier[0]))
+	} else if iptables.HasLegacyNAT(false) || iptables.HasLegacyNAT(true) {
+		slices.Reverse(order)
+	}
+	for _, flavour := range order {
+		if slices.Contains(allBackends, string(flavour)) && flavour.Installed() {
+			return string(flavour), nil
+		}
+	}
+	return "", errors.New("host ports in firewall mode iptables need iptables-save and iptables-restore on the host: install iptables, or use firewall mode nftables")
+}
+
+// Remove deletes a pod's host ports, if it has any. It needs no settings.
+func (t Table) Remove(owner string) error {
+	isMine := func(c claim) bool { return c.owner == owner }
+	if claims, err := listClaims(); err != nil {
+		return err
+	} else if !slices.ContainsFunc(claims, isMine) {
+		// The claim may have been deleted under the pod.
+		entries, err := nftBackend{t.NFT}.entries()
+		if !slices.ContainsFunc(entries, func(e Entry) bool { return e.Owner == owner }) {
+			return err
+		}
+	}
+	unlock, err := state.Lock(lockFile)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	claims, err := listClaims()
+	if err != nil {
+		return err
+	}
+	a, known := readApplied()
+	if !known {
+		a = t.guess(false)
+	}
+	var entries []Entry
+	i := slices.IndexFunc(claims, isMine)
+	if i >= 0 {
+		entries = claims[i].read()
+	}
+	others := len(claims) > 1 || len(claims) == 1 && i < 0
+	// The usual case costs the same however many ports there are.
+	if !others || entries == nil || !slices.Equal(a.Backends, []string{backendNFTables}) || (nftBackend{t.NFT}).drop(entries) != nil {
+		if entries, err = t.search(a, owner, others); err != nil {
+			return err
+		}
+	}
+	if i >= 0 {
+		if err := state.Remove(claims[i].path()); err != nil {
+			return err
+		}
+	}
+	return t.forgetFlows(entries, true)
+}
+
+// search removes whatever the kernel has of owner's, and all rules with the last
+// host port.
+func (t Table) search(a applied, owner string, others bool) (removed []Entry, err error) {
+	var drops []func() error
+	for _, name := range a.Backends {
+		b := t.backend(name)
+		entries, err := b.entries()
+		if err != nil && !errors.Is(err, iptables.ErrNotInstalled) {
+			return nil, err
+		}
+		mine := slices.DeleteFunc(slices.Clone(entries), func(e Entry) bool { return e.Owner != owner })
+		if others = others || len(mine) < len(entries); len(mine) > 0 {
+			removed = append(removed, mine...)
+			drops = append(drops, func() error { return b.drop(mine) })
+		}
+	}
+	if !others {
+		_, err := t.clear(a, false)
+		return removed, err
+	}
+	for _, drop := range drops {
+		err = errors.Join(err, drop())
+	}
+	return removed, err
+}
+
+// clear removes all rules from a's backends.
+func (t Table) clear(a applied, dryRun bool) (removed []string, err error) {
+	if a.Loopback && !dryRun {
+		if err := t.lowerLocalnet(a); err != nil {
+			return nil, err // and the guard stays
+		}
+	}
+	clean := true
+	for _, name := range a.Backends {
+		names, clearErr := t.backend(name).clear(dryRun)
+		removed, clean = append(removed, names...), clean && clearErr == nil
+		if !errors.Is(clearErr, iptables.ErrNotInstalled) {
+			err = errors.Join(err, clearErr)
+		}
+	}
+	if clean && !dryRun {
+		err = state.Remove(appliedFile)
+	}
+	return removed, err
+}
+
+func (t Table) lowerLocalnet(a applied) (err error) {
+	if t.SharesLocalnet() {
+		return nil
+	}
+	for _, bridge := range a.Bridges {
+		_, setErr := link.SetSysctl(link.RouteLocalnet(bridge), "0")
+		err = errors.Join(err, setErr)
+	}
+	return err
+}
+
+// Uninstall removes every rule and file, and names them.
+func (t Table) Uninstall(dryRun bool) (removed []string, err error) {
+	a, known := readApplied()
+	guessed := t.guess(true)
+	if !known {
+		a = guessed
+	}
+	a.Backends = guessed.Backends
+	removed, err = t.clear(a, dryRun)
+	for _, path := range []string{claimDir, appliedFile, lockFile} {
+		if state.Exists(path) {
+			if removed = append(removed, path); !dryRun {
+				err = errors.Join(err, os.RemoveAll(path))
+			}
+		}
+	}
+	return removed, err
+}
+
+// Missing returns those of the entries that do not work.
+func (t Table) Missing(entries []Entry) ([]Entry, error) {
+	unlock, err := state.Lock(lockFile)
+	if err != nil {
+		return nil, err
+	}
+	defer unlock()
+	a, known := readApplied()
+	if !known {
+		return entries, nil
+	}
+	b := t.backend(a.Backends[0])
+	inKernel, err := b.entries()
+	if err != nil {
+		return nil, err
+	}
+	if ok, err := b.holds(a, inKernel); !ok {
+		return entries, err
+	}
+	return without(entries, inKernel), nil
+}
+
+// Packets counts the connections to host ports on loopback, and on addresses
+// other than the primary ones.
+func (t Table) Packets() (loopback, other uint64, err error) {
+	a, known := readApplied()
+	if !known {
+		return 0, 0, nil
+	}
+	counts, err := t.backend(a.Backends[0]).packets()
+	return counts[countLoopback], counts[countOther], err
+}

@@ -1,0 +1,189 @@
+package main
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"k3snet.io/k3snet/pkg/podnet"
+)
+
+// parse reads all that ADD and CHECK are given.
+func (c *call) parse() (cfg config, req podnet.Request, previous *result, err error) {
+	if cfg, err = parseConfig(c.conf); err != nil {
+		return cfg, req, nil, err
+	}
+	if req, err = c.request(cfg); err != nil {
+		return cfg, req, nil, err
+	}
+	previous, err = c.previous()
+	return cfg, req, previous, err
+}
+
+// nameNetNS makes an error name the variable at fault, as the specification asks.
+func nameNetNS(err error) error {
+	if errors.Is(err, podnet.ErrNetNS) {
+		return fmt.Errorf("CNI_NETNS: %w", err)
+	}
+	return err
+}
+
+func add(c *call) (any, error) {
+	cfg, req, out, err := c.parse()
+	if err != nil {
+		return nil, err
+	}
+	var dns types.DNS
+	if err := c.conf.get("dns", &dns); err != nil {
+		return nil, err
+	} else if !dns.IsEmpty() {
+		if out.DNS, err = json.Marshal(dns); err != nil {
+			return nil, err
+		}
+	}
+	network, err := cfg.network(cfg.wait)
+	if err != nil {
+		return nil, err
+	}
+	made, err := network.Attach(req)
+	if err != nil {
+		return nil, nameNetNS(err)
+	}
+	c.addInterface(out, made.Bridge, "")
+	c.addInterface(out, made.Host, "")
+	c.addInterface(out, made.Pod, req.NetNS)
+	for _, a := range made.Addresses {
+		c.addAddress(out, a)
+	}
+	for _, r := range made.Routes {
+		out.Routes = append(out.Routes, resultRoute{Dst: r.To, GW: r.Via})
+	}
+	for _, p := range req.HostPorts {
+		if p.HostIP.IsValid() && !slices.ContainsFunc(made.Addresses, func(a podnet.Address) bool { return a.Gateway.Is4() == p.HostIP.Is4() }) {
+			_, _ = fmt.Fprintf(c.stderr, "k3snet: host port %s is left out: the pod has no address of that family\n", p)
+		}
+	}
+	return out, nil
+}
+
+// anyNetwork is for the verbs that clean up, which no fault in the settings and
+// no absent daemon may stop.
+func (c *call) anyNetwork() (podnet.Network, error) {
+	cfg, err := parseConfig(c.conf)
+	if cfg.Name == "" {
+		return podnet.Network{}, err
+	}
+	network, _ := cfg.network(0)
+	return network, nil
+}
+
+func del(c *call) (any, error) {
+	network, err := c.anyNetwork()
+	if err != nil {
+		return nil, err
+	}
+	return nil, network.Detach(c.attachment())
+}
+
+func check(c *call) (any, error) {
+	cfg, req, previous, err := c.parse()
+	if err != nil {
+		return nil, err
+	}
+	// A pod can be sound while the daemon is away.
+	network, err := cfg.network(0)
+	if err != nil && codeOf(err) != types.ErrTryAgainLater {
+		return nil, err
+	}
+	faults, err := network.Check(req, previous.about(req.IfName))
+	if len(faults) > 0 {
+		return nil, failf(codeDiffers, "%s", strings.Join(faults, "; "))
+	}
+	return nil, nameNetNS(err)
+}
+
+func collect(c *call) (any, error) {
+	network, err := c.anyNetwork()
+	if err != nil {
+		return nil, err
+	}
+	// No list is not an empty list: null means that nothing is valid.
+	var valid []podnet.Attachment
+	for _, key := range []string{"cni.dev/valid-attachments", "cni.dev/attachments"} {
+		var list []podnet.Attachment
+		if err := c.conf.get(key, &list); err != nil {
+			return nil, err
+		}
+		if slices.ContainsFunc(list, func(a podnet.Attachment) bool { return a.ContainerID == "" || a.IfName == "" }) {
+			return nil, failf(types.ErrInvalidNetworkConfig, "%s: each attachment needs a containerID and an ifname", key)
+		}
+		if c.conf.has(key) {
+			valid = append(append([]podnet.Attachment{}, valid...), list...)
+		}
+	}
+	return nil, network.Collect(valid)
+}
+
+func status(c *call) (any, error) {
+	cfg, err := parseConfig(c.conf)
+	if err != nil {
+		return nil, err
+	}
+	// A runtime sends ipRanges only with a pod.
+	var capabilities struct{ IPRanges bool }
+	if c.conf.get("capabilities", &capabilities) == nil && capabilities.IPRanges && !cfg.Standalone {
+		return nil, nil
+	}
+	network, err := cfg.network(0)
+	if err == nil {
+		err = network.Status()
+	}
+	if err != nil {
+		return nil, failf(codeUnavailable, "%v", err)
+	}
+	return nil, nil
+}
+
+func addLoopback(c *call) (any, error) {
+	netns := c.getenv("CNI_NETNS")
+	out, err := c.previous()
+	if err != nil {
+		return nil, err
+	}
+	if err := podnet.SetLoopback(netns, true); err != nil {
+		return nil, nameNetNS(err)
+	}
+	// Later in a chain, lo would pass for the pod's address.
+	if len(out.Interfaces)+len(out.IPs) > 0 {
+		return out, nil
+	}
+	_, addresses, err := podnet.Loopback(netns)
+	c.addInterface(out, podnet.Interface{Name: "lo", MAC: make(net.HardwareAddr, 6)}, netns)
+	for _, a := range addresses {
+		c.addAddress(out, podnet.Address{Prefix: a})
+	}
+	return out, err
+}
+
+func delLoopback(c *call) (any, error) {
+	if err := podnet.SetLoopback(c.getenv("CNI_NETNS"), false); !errors.Is(err, podnet.ErrNetNS) {
+		return nil, err
+	}
+	return nil, nil
+}
+
+func checkLoopback(c *call) (any, error) {
+	up, _, err := podnet.Loopback(c.getenv("CNI_NETNS"))
+	if up {
+		return nil, nil
+	}
+	return nil, cmp.Or(nameNetNS(err), failf(codeDiffers, "the pod's lo is down"))
+}
+
+func succeed(*call) (any, error) { return nil, nil }
