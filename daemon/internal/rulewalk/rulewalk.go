@@ -1,0 +1,216 @@
+// Package rulewalk follows an imagined packet through the host's firewall, to
+// name the chain that would drop it. It only reads.
+//
+// Not every match can be judged without a real packet. A rule in doubt is
+// taken to drop nothing, and to accept whatever it might: so a chain is named
+// only if the packet has no way through it.
+package rulewalk
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+)
+
+// Hook is a place in the kernel's path, numbered as netfilter does.
+type Hook int
+
+// The hooks.
+const (
+	Prerouting Hook = iota
+	Input
+	Forward
+	Output
+	Postrouting
+)
+
+// Packet is the first of a flow.
+type Packet struct {
+	// In is nil for a packet from the host, and Out for one to it.
+	In, Out  *Link
+	Src, Dst netip.Addr
+	// Protocol is TCP or UDP, by number.
+	Protocol  uint8
+	Port      uint16
+	Untracked bool
+	// MarkBits may or may not be set in the packet's mark; the others are clear.
+	MarkBits uint32
+
+	local bool // bound for the host
+}
+
+// Link is a network interface.
+type Link struct {
+	Name  string
+	Index int
+}
+
+// Drop says where a packet ends.
+type Drop struct {
+	// Tool is the command that shows the chain: nft, iptables-legacy, ...
+	Tool string
+	// Table includes the family, for nft.
+	Table string
+	// Base is the chain at the hook, and Chain the one with the verdict.
+	Base, Chain string
+	// Rule counts from 1; 0 is the chain's policy.
+	Rule   int
+	Reject bool
+}
+
+func (d Drop) String() string {
+	where := fmt.Sprintf("chain %s of table %s (%s)", d.Chain, d.Table, d.Tool)
+	switch {
+	case d.Rule == 0:
+		return "the policy of " + where + " drops"
+	case d.Reject:
+		return fmt.Sprintf("rule %d of %s rejects", d.Rule, where)
+	}
+	return fmt.Sprintf("rule %d of %s drops", d.Rule, where)
+}
+
+// Table is one table of rules.
+type Table struct {
+	Tool, Name string
+	ipv4, ipv6 bool
+	bases      []base
+	// rules returns a chain's rules, or false if they cannot be read.
+	rules func(chain string) ([]rule, bool)
+}
+
+type base struct {
+	chain string
+	hook  Hook
+	drops bool // the policy
+}
+
+// A rule says what it would do with a packet. It may widen p.MarkBits.
+type rule func(p *Packet) (answer, verdict)
+
+type answer int
+
+const (
+	no answer = iota
+	maybe
+	yes
+)
+
+func is(b bool) answer {
+	if b {
+		return yes
+	}
+	return no
+}
+
+func (a answer) unless(invert bool) answer {
+	if invert {
+		return yes - a
+	}
+	return a
+}
+
+type verdict struct {
+	action action
+	chain  string
+}
+
+type action int
+
+const (
+	next action = iota
+	accept
+	drop
+	reject
+	jump
+	goTo
+	leave // return to the calling chain
+)
+
+// Follow returns each place in t where p is sure to be dropped.
+func (t *Table) Follow(p Packet) (drops []Drop) {
+	if p.Dst.Is4() && !t.ipv4 || p.Dst.Is6() && !t.ipv6 {
+		return nil
+	}
+	p.local = p.Out == nil
+	hooks := []Hook{Prerouting, Forward, Postrouting}
+	if p.In == nil {
+		hooks = []Hook{Output, Postrouting}
+	} else if p.Out == nil {
+		hooks = []Hook{Prerouting, Input}
+	}
+	for _, b := range t.bases {
+		if !slices.Contains(hooks, b.hook) {
+			continue
+		}
+		w := walk{table: t, packet: p, budget: 1_000_000}
+		if b.hook == Prerouting {
+			w.packet.Out = nil
+		}
+		end := w.chain(b.chain, 0)
+		if end.falls && b.drops && end.drop == nil {
+			end.drop = &Drop{Chain: b.chain}
+		}
+		if !end.passes && end.drop != nil && (b.drops || !end.falls) {
+			d := *end.drop
+			d.Tool, d.Table, d.Base = t.Tool, t.Name, b.chain
+			drops = append(drops, d)
+		}
+	}
+	return drops
+}
+
+type walk struct {
+	table  *Table
+	packet Packet
+	budget int
+}
+
+// ends are the ways in which a packet may leave a chain.
+type ends struct {
+	passes bool  // accepted, or out of our sight
+	falls  bool  // back to the caller
+	drop   *Drop // the last drop, which is the one that no doubt leads to
+}
+
+func (w *walk) chain(name string, depth int) (end ends) {
+	const deepest = 32
+	rules, ok := w.table.rules(name)
+	if w.budget -= len(rules) + 1; !ok || depth > deepest || w.budget < 0 {
+		return ends{passes: true}
+	}
+	for i, r := range rules {
+		matches, v := r(&w.packet)
+		if matches == no {
+			continue
+		}
+		switch v.action {
+		case next:
+			continue
+		case accept:
+			return ends{passes: true}
+		case leave:
+			end.falls = true
+		case drop, reject:
+			if matches == yes {
+				end.drop = &Drop{Chain: name, Rule: i + 1, Reject: v.action == reject}
+			}
+		case jump, goTo:
+			inner := w.chain(v.chain, depth+1)
+			if inner.passes {
+				return inner
+			}
+			if inner.falls && v.action == jump {
+				continue
+			}
+			end.falls = end.falls || inner.falls
+			if matches == yes {
+				end.drop = inner.drop
+			}
+		}
+		if matches == yes {
+			return end
+		}
+	}
+	end.falls = true
+	return end
+}
