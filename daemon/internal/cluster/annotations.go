@@ -1,0 +1,242 @@
+package cluster
+
+import (
+	"encoding/base64"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+)
+
+const (
+	// ourPrefix starts k3snet's own labels and annotations.
+	ourPrefix = "k3snet.io/"
+	// NodeAnnotation holds what flannel's annotations cannot say.
+	NodeAnnotation = ourPrefix + "node"
+)
+
+// Limits on what a Node may publish.
+const (
+	maxAnnotation = 4096
+	// MaxOnLink bounds Offer.OnLink.
+	MaxOnLink = 16
+)
+
+// flannel's annotation names, after the prefix and by family.
+var (
+	publicKeys     = [2]string{"public-ip", "public-ipv6"}
+	dataKeys       = [2]string{"backend-data", "backend-v6-data"}
+	overwriteKeys  = [2]string{"public-ip-overwrite", "public-ipv6-overwrite"}
+	nodePublicKeys = [2]string{"node-public-ip", "node-public-ipv6"}
+)
+
+const (
+	managerKey = "kube-subnet-manager"
+	backendKey = "backend-type"
+)
+
+// flannelPaths maps flannel's backend types; alloc publishes an empty one.
+var flannelPaths = map[string][]Path{"vxlan": {VXLAN}, "host-gw": {Direct}, "wireguard": {WireGuard}, "": {External}}
+
+// AnnotationKeys lists every annotation that the daemon writes.
+func AnnotationKeys(prefix string) []string {
+	return []string{
+		prefix + managerKey, prefix + backendKey,
+		prefix + publicKeys[IPv4], prefix + publicKeys[IPv6],
+		prefix + dataKeys[IPv4], prefix + dataKeys[IPv6],
+		NodeAnnotation,
+	}
+}
+
+// nodeAnnotation is the stored form of NodeAnnotation. Later versions may add
+// fields and paths, which readers pass over.
+type nodeAnnotation struct {
+	Version int `json:"version"`
+	// BackendType repeats flannel's annotation. If they differ, flannel has
+	// taken the node back and this annotation is stale.
+	BackendType string         `json:"backendType"`
+	Paths       []Path         `json:"paths"`
+	Addresses   []netip.Addr   `json:"addresses,omitempty"`
+	OnLink      []netip.Prefix `json:"onLink,omitempty"`
+	MTU         int            `json:"mtu,omitempty"`
+	PodCIDRs    []netip.Prefix `json:"podCIDRs,omitempty"`
+	VNI         int            `json:"vni,omitempty"`
+	VXLANPort   int            `json:"vxlanPort,omitempty"`
+	// MACs are by underlay family, where backend-data is WireGuard's.
+	MACs []string `json:"macs,omitempty"`
+	// WireGuardPort serves both families; backend-v6-data may name another.
+	WireGuardPort uint16 `json:"wireguardPort,omitempty"`
+}
+
+// Annotations renders o. Those of AnnotationKeys that it lacks must not exist.
+func (o *Offer) Annotations(prefix string) map[string]string {
+	out := map[string]string{prefix + managerKey: "true", prefix + backendKey: o.BackendType}
+	ours := nodeAnnotation{
+		Version: 1, BackendType: o.BackendType, Paths: o.Paths, Addresses: o.Local.List(),
+		OnLink: o.OnLink, MTU: o.MTU, PodCIDRs: o.PodCIDRs, VNI: o.VNI, VXLANPort: o.VXLANPort,
+		WireGuardPort: uint16(o.WireGuardPorts[IPv4]),
+	}
+	for _, f := range Families {
+		if o.BackendType != "vxlan" && o.Accepts(VXLAN) {
+			ours.MACs = append(ours.MACs, o.MACs[f].String())
+		}
+		if !o.Public[f].IsValid() {
+			continue
+		}
+		// flannel cuts its MAC out of this text, so the shape is exact.
+		data := "null"
+		switch o.BackendType {
+		case "vxlan":
+			data = fmt.Sprintf(`{"VNI":%d,"VtepMAC":"%s"}`, o.VNI, o.MACs[f])
+		case "wireguard":
+			data = fmt.Sprintf(`{"PublicKey":"%s","Port":%d}`, o.WireGuardKey, o.WireGuardPorts[f])
+		}
+		out[prefix+publicKeys[f]] = o.Public[f].String()
+		out[prefix+dataKeys[f]] = data
+	}
+	text, _ := json.Marshal(ours) // plain data cannot fail
+	out[NodeAnnotation] = string(text)
+	return out
+}
+
+// parseOffer returns nil if the Node has published nothing.
+func parseOffer(annotations map[string]string, prefix string) (*Offer, error) {
+	if annotations[prefix+managerKey] != "true" {
+		return nil, nil
+	}
+	for _, key := range AnnotationKeys(prefix) {
+		if len(annotations[key]) > maxAnnotation {
+			return nil, fmt.Errorf("annotation %s is over %d bytes", key, maxAnnotation)
+		}
+	}
+	o := &Offer{BackendType: annotations[prefix+backendKey], Flannel: true}
+	o.Paths = flannelPaths[o.BackendType]
+	for _, f := range Families {
+		var err error
+		if o.Public[f], err = parseAddress(annotations[prefix+publicKeys[f]], f); err != nil {
+			return nil, fmt.Errorf("annotation %s: %w", prefix+publicKeys[f], err)
+		}
+		if !o.Public[f].IsValid() {
+			continue
+		}
+		if err := o.readBackendData(annotations[prefix+dataKeys[f]], f); err != nil {
+			return nil, fmt.Errorf("annotation %s: %w", prefix+dataKeys[f], err)
+		}
+	}
+	o.Local = o.Public
+	if text, ok := annotations[NodeAnnotation]; ok {
+		if err := o.readOurs(text); err != nil {
+			return nil, fmt.Errorf("annotation %s: %w", NodeAnnotation, err)
+		}
+	}
+	switch {
+	case len(o.Paths) == 0:
+		return nil, fmt.Errorf("annotation %s: k3snet has no backend %.40q", prefix+backendKey, o.BackendType)
+	case o.Public == Pair{}:
+		return nil, fmt.Errorf("annotation %s is missing", prefix+publicKeys[IPv4])
+	}
+	return o, nil
+}
+
+func (o *Offer) readBackendData(text string, f Family) (err error) {
+	if o.BackendType != "vxlan" && o.BackendType != "wireguard" {
+		return nil
+	}
+	var data struct {
+		VNI, Port          int
+		VtepMAC, PublicKey string
+	}
+	if err := json.Unmarshal([]byte(text), &data); err != nil {
+		return fmt.Errorf("not the JSON of backend %s: %w", o.BackendType, err)
+	}
+	if o.BackendType == "vxlan" {
+		o.VNI = data.VNI
+		o.MACs[f], err = parseMAC(data.VtepMAC)
+		return err
+	}
+	key, err := base64.StdEncoding.DecodeString(data.PublicKey)
+	if err != nil || len(key) != 32 {
+		return errors.New("PublicKey is not a WireGuard key")
+	}
+	// One key has several spellings, and duplicates are found by text.
+	o.WireGuardKey = base64.StdEncoding.EncodeToString(key)
+	if data.Port < 0 || data.Port > 65535 {
+		return fmt.Errorf("%d is not a port", data.Port)
+	}
+	o.WireGuardPorts[f] = data.Port
+	return nil
+}
+
+func (o *Offer) readOurs(text string) error {
+	var ours nodeAnnotation
+	if err := json.Unmarshal([]byte(text), &ours); err != nil {
+		return err
+	}
+	switch {
+	case ours.BackendType != o.BackendType:
+		return nil
+	case len(ours.Paths) == 0:
+		return errors.New("it lists no path")
+	case len(ours.OnLink) > MaxOnLink || len(ours.PodCIDRs) > 2 || len(ours.MACs) > 2:
+		return errors.New("a list is too long")
+	case ours.MTU != 0 && (ours.MTU < 576 || ours.MTU > 1<<17):
+		return fmt.Errorf("%d is not a usable MTU", ours.MTU)
+	case slices.ContainsFunc(ours.Addresses, func(a netip.Addr) bool { return !usable(a) }):
+		return errors.New("it has an address that no node can have")
+	case slices.ContainsFunc(ours.PodCIDRs, func(p netip.Prefix) bool { return !p.IsValid() || p != p.Masked() }):
+		return errors.New("it has a podCIDR that is not a network")
+	}
+	o.Flannel = false
+	o.Paths, o.OnLink, o.MTU, o.PodCIDRs = ours.Paths, ours.OnLink, ours.MTU, ours.PodCIDRs
+	o.Local, o.VXLANPort = PairOf(ours.Addresses...), ours.VXLANPort
+	o.WireGuardPorts = [2]int{int(ours.WireGuardPort), int(ours.WireGuardPort)}
+	if o.BackendType != "vxlan" {
+		o.VNI = ours.VNI
+		for f, text := range ours.MACs {
+			o.MACs[f], _ = parseMAC(text) // zero where the family has no tunnel
+		}
+	}
+	return nil
+}
+
+// readOperator takes the annotations that an operator sets on our Node.
+func (own *Own) readOperator(prefix string) {
+	read := func(keys [2]string, into *Pair) {
+		for _, f := range Families {
+			var err error
+			if into[f], err = parseAddress(own.Annotations[prefix+keys[f]], f); err != nil {
+				own.Problem = fmt.Sprintf("annotation %s: %v", prefix+keys[f], err)
+			}
+		}
+	}
+	read(nodePublicKeys, &own.Public)
+	read(overwriteKeys, &own.Overwrite)
+}
+
+// parseAddress reads flannel's two spellings of "none" as the zero Addr.
+func parseAddress(text string, f Family) (netip.Addr, error) {
+	text = strings.TrimSpace(text)
+	a, err := netip.ParseAddr(text)
+	if text == "" || a.IsUnspecified() {
+		return netip.Addr{}, nil
+	}
+	if err != nil || FamilyOf(a) != f || !usable(a) {
+		return netip.Addr{}, fmt.Errorf("%.50q is not a unicast %s address", text, f)
+	}
+	return a, nil
+}
+
+func usable(a netip.Addr) bool {
+	return (a.IsGlobalUnicast() || a.Is4() && a.IsLinkLocalUnicast()) && a.Zone() == "" && !a.Is4In6()
+}
+
+func parseMAC(text string) (MAC, error) {
+	hw, err := net.ParseMAC(text)
+	if err != nil || len(hw) != 6 || hw[0]&1 != 0 || MAC(hw) == (MAC{}) {
+		return MAC{}, fmt.Errorf("VtepMAC %.30q is not a unicast MAC address", text)
+	}
+	return MAC(hw), nil
+}

@@ -1,0 +1,210 @@
+package cluster
+
+import (
+	"bytes"
+	"errors"
+	"hash/maphash"
+	"iter"
+	"net/netip"
+	"slices"
+
+	"google.golang.org/protobuf/encoding/protowire"
+)
+
+// A Node is mostly its list of images, and is sent again on every status
+// update. Walking its protobuf form and stepping over what we do not use costs
+// a small part of decoding it. Field numbers in k8s.io/api never change.
+const (
+	nodeMetadata, nodeSpec, nodeStatus = 1, 2, 3
+
+	metaName, metaUID, metaVersion, metaCreated, metaDeleted = 1, 5, 6, 8, 9
+	metaLabels, metaAnnotations                              = 11, 12
+
+	specPodCIDR, specPodCIDRs         = 1, 7
+	statusConditions, statusAddresses = 4, 5
+	conditionStatus, conditionReason  = 2, 5
+)
+
+// maxAddresses bounds how many addresses of each type a Node contributes.
+const maxAddresses = 32
+
+var errMalformed = errors.New("the API server sent malformed protobuf")
+
+// message is an encoded protobuf message.
+type message []byte
+
+// fields yields each field's payload; for a varint, its encoding. It ends at
+// malformed input, which valid detects.
+func (m message) fields() iter.Seq2[protowire.Number, message] {
+	return func(yield func(protowire.Number, message) bool) {
+		for rest := m; len(rest) > 0; {
+			num, typ, tag := protowire.ConsumeTag(rest)
+			if tag < 0 {
+				return
+			}
+			size := protowire.ConsumeFieldValue(num, typ, rest[tag:])
+			if size < 0 {
+				return
+			}
+			value := rest[tag : tag+size]
+			if typ == protowire.BytesType {
+				value, _ = protowire.ConsumeBytes(value)
+			}
+			if !yield(num, value) {
+				return
+			}
+			rest = rest[tag+size:]
+		}
+	}
+}
+
+func (m message) valid() bool {
+	for len(m) > 0 {
+		_, _, n := protowire.ConsumeField(m)
+		if n < 0 {
+			return false
+		}
+		m = m[n:]
+	}
+	return true
+}
+
+func (m message) field(want protowire.Number) message {
+	for num, value := range m.fields() {
+		if num == want {
+			return value
+		}
+	}
+	return nil
+}
+
+func (m message) varint(num protowire.Number) int64 {
+	v, _ := protowire.ConsumeVarint(m.field(num))
+	return int64(v)
+}
+
+// rawNode holds the parts of an encoded Node that we use. It points into the
+// encoding and is reused, so an update that changes none allocates nothing.
+type rawNode struct {
+	name, uid, version, created, podCIDR, condition message
+	deleting                                        bool
+	labels, annotations, podCIDRs, addresses        []message
+}
+
+type decoder struct {
+	self   string
+	prefix string
+	raw    rawNode
+	hash   maphash.Hash
+}
+
+// scan picks the used parts out of an encoded Node and returns their digest.
+func (d *decoder) scan(node message) (uint64, error) {
+	r := &d.raw
+	*r = rawNode{labels: r.labels[:0], annotations: r.annotations[:0], podCIDRs: r.podCIDRs[:0], addresses: r.addresses[:0]}
+	if !node.valid() {
+		return 0, errMalformed
+	}
+	d.hash.Reset()
+	keep := func(m message) message {
+		_, _ = d.hash.Write(m)
+		_ = d.hash.WriteByte(0)
+		return m
+	}
+	for num, value := range node.field(nodeMetadata).fields() {
+		switch num {
+		case metaName:
+			r.name = value
+		case metaUID:
+			r.uid = keep(value)
+		case metaVersion:
+			r.version = value
+		case metaCreated:
+			r.created = value
+		case metaDeleted:
+			r.deleting = keep(value) != nil
+		case metaLabels:
+			if string(r.name) == d.self && bytes.HasPrefix(value.field(1), []byte(ourPrefix)) {
+				r.labels = append(r.labels, keep(value))
+			}
+		case metaAnnotations:
+			if key := value.field(1); bytes.HasPrefix(key, []byte(ourPrefix)) || bytes.HasPrefix(key, []byte(d.prefix)) {
+				r.annotations = append(r.annotations, keep(value))
+			}
+		}
+	}
+	for num, value := range node.field(nodeSpec).fields() {
+		switch num {
+		case specPodCIDR:
+			r.podCIDR = keep(value)
+		case specPodCIDRs:
+			r.podCIDRs = append(r.podCIDRs, keep(value))
+		}
+	}
+	for num, value := range node.field(nodeStatus).fields() {
+		switch {
+		case num == statusAddresses:
+			r.addresses = append(r.addresses, keep(value))
+		case num == statusConditions && string(r.name) == d.self && string(value.field(1)) == networkUnavailable:
+			r.condition = value
+			keep(value.field(conditionStatus))
+			keep(value.field(conditionReason))
+		}
+	}
+	return d.hash.Sum64(), nil
+}
+
+// build turns the last scan into a Node.
+func (d *decoder) build(digest uint64) *Node {
+	r := &d.raw
+	n := &Node{Name: string(r.name), UID: string(r.uid), Created: r.created.varint(1), Deleting: r.deleting, digest: digest}
+	if len(r.podCIDRs) == 0 && len(r.podCIDR) > 0 {
+		r.podCIDRs = append(r.podCIDRs, r.podCIDR)
+	}
+	for _, text := range r.podCIDRs {
+		if p, err := netip.ParsePrefix(string(text)); err == nil {
+			n.PodCIDRs = append(n.PodCIDRs, p.Masked())
+		} else {
+			n.Junk = "spec.podCIDRs: " + err.Error()
+		}
+	}
+	for _, entry := range r.addresses {
+		list := &n.Internal
+		switch string(entry.field(1)) {
+		case "InternalIP":
+		case "ExternalIP":
+			list = &n.External
+		default:
+			continue
+		}
+		a, err := netip.ParseAddr(string(entry.field(2)))
+		if err == nil && usable(a) && len(*list) < maxAddresses && !slices.Contains(*list, a) {
+			*list = append(*list, a)
+		}
+	}
+	annotations := stringMap(r.annotations)
+	var err error
+	if n.Offer, err = parseOffer(annotations, d.prefix); err != nil {
+		n.Junk = err.Error()
+	}
+	if n.Name == d.self {
+		n.Own = &Own{
+			Annotations: annotations,
+			Labels:      stringMap(r.labels),
+			Unavailable: string(r.condition.field(conditionStatus)),
+			Reason:      string(r.condition.field(conditionReason)),
+		}
+		n.Own.readOperator(d.prefix)
+	}
+	return n
+}
+
+func stringMap(entries []message) map[string]string {
+	m := make(map[string]string, len(entries))
+	for _, e := range entries {
+		value := e.field(2)
+		// One byte past the limit is enough to refuse it.
+		m[string(e.field(1))] = string(value[:min(len(value), maxAnnotation+1)])
+	}
+	return m
+}

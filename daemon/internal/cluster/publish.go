@@ -1,0 +1,138 @@
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"net/url"
+	"time"
+
+	"k3snet.io/k3snet/daemon/internal/kube"
+)
+
+const (
+	networkUnavailable = "NetworkUnavailable"
+	// ReasonUp marks the NetworkUnavailable condition as ours.
+	ReasonUp = "K3snetIsUp"
+)
+
+type object = map[string]any
+
+// Patch is a change to this node's Node object.
+type Patch struct {
+	node        *Node
+	annotations map[string]*string
+	condition   object
+}
+
+// Publish returns the patch that makes self carry offer and, if available is
+// set, say that its network is up. It returns nil if self already does.
+func Publish(self *Node, offer *Offer, prefix string, available bool) *Patch {
+	p := &Patch{node: self, annotations: annotationChanges(self, offer.Annotations(prefix), prefix)}
+	// flannel reads a dual-stack peer again only if both families' text
+	// changed in one update, so the other family gets a harmless difference.
+	changed := func(f Family) bool {
+		return p.annotations[prefix+publicKeys[f]] != nil || p.annotations[prefix+dataKeys[f]] != nil
+	}
+	for _, f := range Families {
+		if have, ok := self.Own.Annotations[prefix+dataKeys[f]]; ok && offer.Public[f].IsValid() && !changed(f) && changed(f.Other()) {
+			p.annotations[prefix+dataKeys[f]] = new(toggleSpace(have))
+		}
+	}
+	if available && (self.Own.Unavailable != "False" || self.Own.Reason != ReasonUp) {
+		now := time.Now().UTC().Format(time.RFC3339)
+		p.condition = object{
+			"type": networkUnavailable, "status": "False", "reason": ReasonUp,
+			"message": "k3snet is running on this node", "lastHeartbeatTime": now, "lastTransitionTime": now,
+		}
+	}
+	return p.orNil()
+}
+
+// toggleSpace adds or removes a leading space. At the end of the text it would
+// break the way flannel cuts its own MAC out after a rollback.
+func toggleSpace(text string) string {
+	if text != "" && text[0] == ' ' {
+		return text[1:]
+	}
+	return " " + text
+}
+
+// Withdraw returns the patch that removes all that the daemon wrote on self,
+// or nil if there is nothing. flannel's annotations go only if they are ours.
+func Withdraw(self *Node, prefix string) *Patch {
+	p := &Patch{node: self}
+	if _, ours := self.Own.Annotations[NodeAnnotation]; ours {
+		p.annotations = annotationChanges(self, nil, prefix)
+	}
+	if self.Own.Reason == ReasonUp {
+		p.condition = object{"type": networkUnavailable, "$patch": "delete"}
+	}
+	return p.orNil()
+}
+
+func annotationChanges(self *Node, want map[string]string, prefix string) map[string]*string {
+	changes := map[string]*string{}
+	for _, key := range AnnotationKeys(prefix) {
+		have, has := self.Own.Annotations[key]
+		value, wanted := want[key]
+		spaced := (key == prefix+dataKeys[IPv4] || key == prefix+dataKeys[IPv6]) && have == toggleSpace(value)
+		switch {
+		case wanted && (!has || have != value && !spaced):
+			changes[key] = &value
+		case has && !wanted:
+			changes[key] = nil
+		}
+	}
+	return changes
+}
+
+func (p *Patch) orNil() *Patch {
+	if len(p.annotations) == 0 && p.condition == nil {
+		return nil
+	}
+	return p
+}
+
+// Describe lists what the patch touches.
+func (p *Patch) Describe() []string {
+	var out []string
+	for key := range p.annotations {
+		out = append(out, fmt.Sprintf("annotation %s of Node %s", key, p.node.Name))
+	}
+	if p.condition != nil {
+		out = append(out, fmt.Sprintf("condition %s of Node %s", networkUnavailable, p.node.Name))
+	}
+	return out
+}
+
+// Send applies the patch in one request, since flannel peers miss keys that
+// arrive one by one.
+func (p *Patch) Send(ctx context.Context, client *kube.Client) error {
+	// The UID keeps the patch off a Node that was made again meanwhile.
+	metadata := object{"uid": p.node.UID}
+	if len(p.annotations) > 0 {
+		metadata["annotations"] = p.annotations
+	}
+	body := object{"metadata": metadata}
+	if p.condition != nil {
+		body["status"] = object{"conditions": []object{p.condition}}
+	}
+	return client.Patch(ctx, "/api/v1/nodes/"+url.PathEscape(p.node.Name)+"/status", kube.StrategicPatch, body, nil)
+}
+
+// Warn records a Warning Event on the named Node.
+func Warn(ctx context.Context, client *kube.Client, node, reason, message string) error {
+	now := time.Now().UTC().Format(time.RFC3339)
+	return client.Create(ctx, "/api/v1/namespaces/default/events", object{
+		"metadata": object{"generateName": "k3snet."},
+		// The kubelet gives the name as the UID too, and kubectl looks for that.
+		"involvedObject": object{"kind": "Node", "name": node, "uid": node},
+		"type":           "Warning",
+		"reason":         reason,
+		"message":        fmt.Sprintf("%.1000s", message),
+		"source":         object{"component": "k3snet", "host": node},
+		"count":          1,
+		"firstTimestamp": now,
+		"lastTimestamp":  now,
+	}, nil)
+}

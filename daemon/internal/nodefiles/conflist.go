@@ -1,0 +1,91 @@
+package nodefiles
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"k3snet.io/k3snet/internal/textfile"
+	"k3snet.io/k3snet/pkg/config"
+)
+
+// ConflistName sorts before the files of flannel and most other networks.
+const ConflistName = "05-k3snet.conflist"
+
+const maxConflist = 1 << 20
+
+// The node's own values are in node.json, which a reboot removes: the plugin
+// then waits for the daemon instead of starting pods on a network that is not
+// there yet.
+const ownConflist = `{
+  "cniVersion": "1.0.0",
+  "cniVersions": ["1.0.0", "1.1.0"],
+  "name": "cbr0",
+  "plugins": [
+    {
+      "type": "k3snet",
+      "capabilities": {"portMappings": true, "bandwidth": true, "ips": true}
+    }
+  ]
+}
+`
+
+type conflist struct {
+	Name, Type string
+	Plugins    []struct{ Type string }
+}
+
+func readConflist(path string) (data []byte, list conflist, err error) {
+	if data, err = textfile.Read(path, maxConflist); err == nil {
+		err = json.Unmarshal(data, &list)
+	}
+	return data, list, err
+}
+
+func (c conflist) callsUs() bool {
+	return c.Type == "k3snet" || slices.ContainsFunc(c.Plugins, func(p struct{ Type string }) bool { return p.Type == "k3snet" })
+}
+
+// Conflist returns the conflist to write: the user's, if there is one.
+func Conflist(cfg config.CNI) ([]byte, error) {
+	if cfg.ConfFile == "" {
+		return []byte(ownConflist), nil
+	}
+	data, list, err := readConflist(cfg.ConfFile)
+	if err == nil && (list.Name == "" || len(list.Plugins) == 0) {
+		err = errors.New(`a conflist needs a "name" and a list of "plugins"`)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("the conflist %s: %w", cfg.ConfFile, err)
+	}
+	return data, nil
+}
+
+// ConflistPath returns where the conflist goes.
+func ConflistPath(cfg config.CNI) string { return filepath.Join(cfg.ConfDir, ConflistName) }
+
+// RetireConflist removes the generated conflist, which would win over the
+// user's own. A file of that name with other content is theirs.
+func RetireConflist(cfg config.CNI) error {
+	if path := ConflistPath(cfg); holds(path, []byte(ownConflist)) {
+		return os.Remove(path)
+	}
+	return nil
+}
+
+// InForce returns the file that the runtime uses, the first by name, and
+// whether it calls k3snet. path is empty if there is none.
+func InForce(dir string) (path string, ours bool) {
+	entries, _ := os.ReadDir(dir)
+	for _, e := range entries {
+		if !e.IsDir() && slices.Contains([]string{".conf", ".conflist", ".json"}, filepath.Ext(e.Name())) {
+			path = filepath.Join(dir, e.Name())
+			_, list, err := readConflist(path)
+			return path, err == nil && list.callsUs()
+		}
+	}
+	return "", false
+}

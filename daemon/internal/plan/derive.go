@@ -1,0 +1,94 @@
+package plan
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strconv"
+
+	"k3snet.io/k3snet/daemon/internal/cluster"
+)
+
+// Nodes of different versions must derive the same values: change nothing here.
+
+// The WireGuard devices. The second exists only while a flannel peer expects
+// IPv6 on a port of its own.
+const (
+	WireGuardName  = "k3snet-wg"
+	WireGuard6Name = "k3snet6-wg"
+)
+
+// VXLANName returns the name of the device for an underlay family.
+func VXLANName(f cluster.Family, vni int) string {
+	name := [2]string{"k3snet.", "k3snet6."}[f] + strconv.Itoa(vni)
+	// A link's name has 15 characters at most; the largest VNIs need more.
+	return name[:min(len(name), 15)]
+}
+
+var tunnelName = regexp.MustCompile(`^k3snet6?(\.[0-9]+|-wg)$`)
+
+// IsTunnel reports whether a link's name or alias is that of a tunnel of ours.
+func IsTunnel(name string) bool { return tunnelName.MatchString(name) }
+
+// derivedMACs gives a MAC to each underlay family that needs a VXLAN device:
+// a pod family's own if the node has an address in it, else the other.
+func derivedMACs(podCIDRs []netip.Prefix, public cluster.Pair) (macs [2]cluster.MAC) {
+	first := slices.MinFunc(podCIDRs, netip.Prefix.Compare)
+	for _, r := range podCIDRs {
+		f := cluster.FamilyOf(r.Addr())
+		if !public[f].IsValid() {
+			f = f.Other()
+		}
+		sum := digest(first, byte(f))
+		macs[f] = cluster.MAC(sum[:6])
+		macs[f][0] = macs[f][0]&^1 | 2 // unicast, locally administered
+	}
+	return macs
+}
+
+func digest(p netip.Prefix, purpose byte) [32]byte {
+	a := p.Addr().As16()
+	return sha256.Sum256(append(a[:], byte(p.Bits()), purpose))
+}
+
+// Metric returns the metric of the route to a podCIDR. The kernel keeps IPv4
+// next hops in a hash table keyed on device and metric but not gateway, so
+// with one metric for all, adding n routes takes n² steps.
+func Metric(p netip.Prefix) uint32 {
+	sum := digest(p, 'm')
+	return 2000 + binary.BigEndian.Uint32(sum[:])%(1<<20)
+}
+
+const (
+	// ProbeMetric is added for the direct route that only probes take.
+	ProbeMetric = 1 << 21
+	// LastResortMetric is that of routes which reject what no other takes.
+	LastResortMetric = 1 << 30
+)
+
+// standIns holds the link-local addresses that StandIn derives.
+var standIns = netip.MustParsePrefix("fe80::6b33:736e:0:0/96")
+
+// StandIn returns the IPv6 link-local address that a node with only an IPv4
+// address puts on its uplink, since an IPv6 route needs an IPv6 gateway.
+func StandIn(v4 netip.Addr) netip.Addr {
+	a := standIns.Addr().As16()
+	copy(a[12:], v4.AsSlice())
+	return netip.AddrFrom16(a)
+}
+
+// IsStandIn reports whether a is one of StandIn's.
+func IsStandIn(a netip.Addr) bool { return standIns.Contains(a) }
+
+// TunnelGateway returns the next hop of h on its VXLAN device, which a fixed
+// neighbour entry ties to the peer's MAC. For IPv6 it is link-local: many
+// kernels refuse a global on-link gateway that another route covers.
+func (h Hop) TunnelGateway() netip.Addr {
+	if h.CIDR.Addr().Is4() {
+		return h.CIDR.Addr()
+	}
+	m := h.MAC
+	return netip.AddrFrom16([16]byte{0xfe, 0x80, 8: m[0] ^ 2, m[1], m[2], 0xff, 0xfe, m[3], m[4], m[5]})
+}

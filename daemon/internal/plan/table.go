@@ -1,0 +1,56 @@
+package plan
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"k3snet.io/k3snet/daemon/internal/cluster"
+	"k3snet.io/k3snet/daemon/internal/underlay"
+	"k3snet.io/k3snet/pkg/config"
+)
+
+// NetworkRoute is a route that the network needs for backend external.
+type NetworkRoute struct {
+	// Name is the node's, with "-ipv6" after it for an IPv6 route.
+	Name    string       `json:"name"`
+	PodCIDR netip.Prefix `json:"podCIDR"`
+	NextHop netip.Addr   `json:"nextHop"`
+}
+
+// RouteTable returns a route for each podCIDR whose claim stands, by name, and
+// says why any other has none.
+func RouteTable(cfg *config.Config, nodes []*cluster.Node) (routes []NetworkRoute, skipped []string) {
+	claims := newClaims(nil, nodes)
+	for _, n := range slices.SortedFunc(slices.Values(nodes), seniority) {
+		ranges := inUse(cfg, n.Ranges())
+		addrs := outside(ranges, n.Addresses())
+		problem := checkRanges(Input{Config: cfg, Uplink: &underlay.Uplink{}}, ranges)
+		if len(ranges) == 0 {
+			problem = "it has no podCIDR"
+		}
+		if problem == "" {
+			_, problem = claims.conflict(ranges, addrs)
+		}
+		if problem != "" {
+			skipped = append(skipped, fmt.Sprintf("node %s: %s", n.Name, problem))
+			continue
+		}
+		claims.add(n, ranges, addrs)
+		hops := cluster.PairOf(n.Internal...)
+		for _, r := range ranges {
+			f := cluster.FamilyOf(r.Addr())
+			if n.Offer != nil {
+				hops[f] = cmp.Or(n.Offer.Local[f], hops[f])
+			}
+			if hops[f].IsValid() {
+				routes = append(routes, NetworkRoute{n.Name + [2]string{"", "-ipv6"}[f], r, hops[f]})
+			} else {
+				skipped = append(skipped, fmt.Sprintf("node %s: it has no %s address to route %s to", n.Name, f, r))
+			}
+		}
+	}
+	slices.SortFunc(routes, func(a, b NetworkRoute) int { return cmp.Compare(a.Name, b.Name) })
+	return routes, skipped
+}

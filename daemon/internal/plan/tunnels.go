@@ -1,0 +1,72 @@
+package plan
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+
+	"k3snet.io/k3snet/daemon/internal/cluster"
+)
+
+// Below this a link loses IPv6 altogether.
+const minIPv6MTU = 1280
+
+// Overhead returns what a path adds to a packet sent to endpoint. WireGuard
+// gets IPv6's figure in both families, since a peer may roam between them.
+func Overhead(path cluster.Path, endpoint netip.Addr) int {
+	switch {
+	case path == cluster.WireGuard:
+		return 80
+	case path == cluster.VXLAN && endpoint.Is4():
+		return 50
+	case path == cluster.VXLAN:
+		return 70
+	}
+	return 0
+}
+
+// limit applies the configured MTU, and IPv6's minimum if needed.
+func (pl *planner) limit(mtu int, ipv6 bool) int {
+	mtu = min(mtu, cmp.Or(pl.Config.MTU, mtu))
+	if ipv6 {
+		return max(mtu, minIPv6MTU)
+	}
+	return max(mtu, 68)
+}
+
+// pathMTU is bounded by both nodes' uplinks and by the route between them.
+func (pl *planner) pathMTU(h Hop, peerMTU int) int {
+	mtu := cmp.Or(pl.Config.UnderlayMTU, pl.Uplink.MTUTowards(h.Endpoint))
+	return pl.limit(min(mtu, cmp.Or(peerMTU, mtu))-Overhead(h.Path, h.Endpoint), h.CIDR.Addr().Is6())
+}
+
+func (pl *planner) planTunnels() {
+	p, cfg := pl.plan, pl.Config
+	for _, f := range cluster.Families {
+		if mac := p.Offer.MACs[f]; mac != (cluster.MAC{}) {
+			p.Tunnels = append(p.Tunnels, Tunnel{
+				Name: pl.vxlanNames[f], Path: cluster.VXLAN, Port: cfg.VXLAN.Port,
+				Local: p.Offer.Local[f], VNI: cfg.VXLAN.VNI, GBP: cfg.VXLAN.GBP, MAC: mac,
+			})
+		}
+	}
+	if p.Offer.Accepts(cluster.WireGuard) {
+		p.Tunnels = append(p.Tunnels, Tunnel{Name: WireGuardName, Path: cluster.WireGuard, Port: cfg.WireGuard.Port})
+	}
+	if pl.separateIPv6 {
+		p.Tunnels = append(p.Tunnels, Tunnel{Name: WireGuard6Name, Path: cluster.WireGuard, Port: cfg.WireGuard.PortV6})
+	}
+
+	ipv6 := p.Range(cluster.IPv6).IsValid()
+	fits := p.Offer.MTU
+	for i := range p.Tunnels {
+		t := &p.Tunnels[i]
+		room := p.Offer.MTU - Overhead(t.Path, t.Local)
+		t.MTU, fits = pl.limit(room, ipv6), min(fits, room)
+	}
+	p.MTU = cmp.Or(cfg.MTU, fits)
+	if ipv6 && min(p.MTU, fits) < minIPv6MTU {
+		p.MTUWarning = fmt.Sprintf("only %d bytes fit a pod's packet, but IPv6 needs %d: large packets are sent in fragments", min(p.MTU, fits), minIPv6MTU)
+		p.MTU = max(p.MTU, minIPv6MTU)
+	}
+}

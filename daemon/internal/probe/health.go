@@ -1,0 +1,220 @@
+package probe
+
+import (
+	"maps"
+	"net/netip"
+
+	"k3snet.io/k3snet/daemon/internal/cluster"
+	"k3snet.io/k3snet/daemon/internal/plan"
+)
+
+// Each round visits at most perRound podCIDRs in turn, and as many again that
+// have lost a probe.
+const (
+	perRound = 5
+	// restRounds lie between two visits to a podCIDR that answers.
+	restRounds = 5
+	// lossesToFault are lost in a row before a fault is declared.
+	lossesToFault = 4
+	// sizesPerRound are tried in the search for the largest packet that passes.
+	sizesPerRound = 7
+)
+
+// State is what probes say of a podCIDR.
+type State string
+
+// The states.
+const (
+	Unknown State = "unknown"
+	OK      State = "ok"
+	// Down: not even the node's own address answers.
+	Down State = "down"
+	// Blocked: the node answers, but not over the path that pods take.
+	Blocked State = "blocked"
+	// MTU: small packets pass and large ones do not.
+	MTU State = "mtu"
+)
+
+// Verdict is a State, and for MTU the largest packet that passes.
+type Verdict struct {
+	State State
+	MTU   int
+}
+
+// Fault reports whether something is known to be wrong.
+func (v Verdict) Fault() bool { return v.State != Unknown && v.State != OK }
+
+type healthState struct {
+	round   int
+	cursor  int
+	targets map[netip.Prefix]*target
+	// suspects lost their last probe; probed await this round's answers.
+	suspects map[netip.Prefix]*target
+	probed   []*target
+	counts   map[State]uint64
+}
+
+type target struct {
+	hop     plan.Hop
+	inner   netip.Addr
+	verdict Verdict
+	visited int
+	losses  int
+	// last is what the latest losses looked like.
+	last State
+
+	// This round's answers: the node's, and the largest over the pod path.
+	nodeUp  bool
+	largest int
+	// The search for the MTU: passes did, and fails did not. tried are this
+	// round's sizes.
+	passes, fails int
+	tried         []int
+}
+
+// inner returns an address of the peer that is reached as its pods are.
+func inner(peer *cluster.Node, h plan.Hop) netip.Addr {
+	switch {
+	case h.Path == cluster.VXLAN || h.Path == cluster.WireGuard:
+		return h.CIDR.Addr()
+	case peer.Offer == nil || peer.Offer.Flannel:
+		return h.Endpoint // such a node has no bridge until its first pod
+	}
+	return h.CIDR.Addr().Next()
+}
+
+// forgetTargets drops what is known of hops that have gone or changed.
+func (p *Prober) forgetTargets(change *Change) {
+	h := &p.health
+	kept := make(map[netip.Prefix]*target, len(h.targets))
+	for _, peer := range p.plan.Peers {
+		for _, hop := range peer.Hops {
+			if t := h.targets[hop.CIDR]; t != nil && t.hop == hop && t.inner == inner(peer.Node, hop) {
+				kept[hop.CIDR] = t
+			}
+		}
+	}
+	h.targets = kept
+	maps.DeleteFunc(h.suspects, func(cidr netip.Prefix, t *target) bool {
+		change.Verdicts = change.Verdicts || kept[cidr] == nil && t.verdict.Fault()
+		return kept[cidr] == nil
+	})
+}
+
+func (p *Prober) healthRound(change *Change) {
+	h := &p.health
+	for _, t := range h.probed {
+		if h.targets[t.hop.CIDR] != t {
+			continue
+		}
+		before := t.verdict
+		h.counts[t.judge()]++
+		if h.suspects[t.hop.CIDR] = t; t.losses == 0 {
+			delete(h.suspects, t.hop.CIDR)
+		}
+		if t.verdict != before && (t.verdict.Fault() || before.Fault()) {
+			change.Verdicts, change.Fault = true, change.Fault || t.verdict.Fault()
+		}
+	}
+	h.round++
+	h.probed = h.probed[:0]
+
+	for _, t := range h.suspects { // in random order, so each gets its turn
+		if len(h.probed) == perRound {
+			break
+		}
+		p.visit(t)
+	}
+	peers, limit := p.plan.Peers, len(h.probed)+perRound
+	for range min(len(peers), 20*perRound) {
+		if len(h.probed) >= limit {
+			break
+		}
+		h.cursor = (h.cursor + 1) % len(peers)
+		for _, hop := range peers[h.cursor].Hops {
+			t := h.targets[hop.CIDR]
+			if t == nil {
+				t = &target{hop: hop, inner: inner(peers[h.cursor].Node, hop), verdict: Verdict{State: Unknown}, visited: -restRounds}
+				h.targets[hop.CIDR] = t
+			}
+			if t.inner.IsValid() && h.round-t.visited >= restRounds {
+				p.visit(t)
+			}
+		}
+	}
+}
+
+// visit sends one full-size probe, and more only after a loss.
+func (p *Prober) visit(t *target) {
+	p.health.probed = append(p.health.probed, t)
+	t.visited, t.nodeUp, t.largest = p.health.round, false, 0
+	f := cluster.FamilyOf(t.inner)
+	t.tried = append(t.tried[:0], t.hop.MTU)
+	if t.losses > 0 {
+		t.tried = append(t.tried, smallest(f))
+		if e := t.hop.Endpoint; e.IsValid() {
+			p.send(p.sockets[cluster.FamilyOf(e)], e, 0, kindHealth, func() { t.nodeUp = true })
+		}
+	}
+	if t.last == MTU {
+		t.tried = append(t.tried, t.passes, t.fails)
+		for i, step := 1, max(1, (t.fails-t.passes+sizesPerRound)/(sizesPerRound+1)); t.passes+i*step < t.fails; i++ {
+			t.tried = append(t.tried, t.passes+i*step)
+		}
+	}
+	for _, size := range t.tried {
+		p.send(p.sockets[f], t.inner, size, kindHealth, func() { t.largest = max(t.largest, size) })
+	}
+}
+
+// judge takes in a round's answers and returns what they looked like.
+func (t *target) judge() State {
+	now := Down
+	switch {
+	case t.largest >= t.hop.MTU:
+		t.losses, t.last, t.verdict = 0, OK, Verdict{State: OK}
+		return OK
+	case t.losses == 0:
+		t.losses = 1
+		return Unknown // only the full size was tried
+	case t.largest > 0:
+		now = MTU
+		t.passes, t.fails = t.largest, t.hop.MTU
+		for _, size := range t.tried {
+			if size > t.passes {
+				t.fails = min(t.fails, size)
+			}
+		}
+	case t.nodeUp:
+		now = Blocked
+	}
+	if t.losses++; now != t.last {
+		t.losses = 2
+	}
+	t.last = now
+	switch {
+	case t.losses < lossesToFault:
+	case now != MTU:
+		t.verdict = Verdict{State: now}
+	case t.fails == t.passes+1:
+		t.verdict = Verdict{MTU, t.passes}
+	}
+	return now
+}
+
+// Verdict returns what is known of a podCIDR.
+func (p *Prober) Verdict(cidr netip.Prefix) Verdict {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if t := p.health.targets[cidr]; t != nil {
+		return t.verdict
+	}
+	return Verdict{State: Unknown}
+}
+
+// Counts returns how many visits have looked like each state.
+func (p *Prober) Counts() map[State]uint64 {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return maps.Clone(p.health.counts)
+}

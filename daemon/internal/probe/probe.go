@@ -1,0 +1,126 @@
+// Package probe checks with real packets that peers can be reached, and
+// whether the underlay carries pod addresses. It works in rounds of a second,
+// each of which judges the answers to the last and sends a bounded number of
+// new probes.
+package probe
+
+import (
+	"context"
+	"math/rand/v2"
+	"net/netip"
+	"sync"
+	"time"
+
+	"k3snet.io/k3snet/daemon/internal/cluster"
+	"k3snet.io/k3snet/daemon/internal/plan"
+)
+
+// Prober is safe for concurrent use.
+type Prober struct {
+	changed func(Change)
+
+	mu      sync.Mutex
+	plan    *plan.Plan
+	sockets [2]*socket
+	token   uint64
+	// pending holds what to do on the answer to each probe of this round.
+	pending map[uint64]func()
+	health  healthState
+	direct  directState
+}
+
+// Change says what a round has found out.
+type Change struct {
+	// Verdicts is set if a fault began or ended; Fault if one began.
+	Verdicts, Fault bool
+	// Proven is set if a direct path was proven or lost.
+	Proven bool
+}
+
+// New returns a Prober. changed must not block.
+func New(changed func(Change)) *Prober {
+	return &Prober{
+		changed: changed, token: rand.Uint64(), pending: map[uint64]func(){},
+		health: healthState{targets: map[netip.Prefix]*target{}, suspects: map[netip.Prefix]*target{}, counts: map[State]uint64{}},
+		direct: directState{paths: map[netip.Addr]*directPath{}},
+	}
+}
+
+// SetPlan gives the peers to probe from the next round on.
+func (p *Prober) SetPlan(pl *plan.Plan) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, f := range cluster.Families {
+		if p.sockets[f] != nil || !pl.Range(f).IsValid() && !pl.Offer.Local[f].IsValid() {
+			continue
+		}
+		s, err := open(f, true)
+		if err != nil {
+			return err
+		}
+		p.sockets[f] = s
+		go s.receive(p.received)
+	}
+	p.plan = pl
+	return nil
+}
+
+// Run probes until ctx ends.
+func (p *Prober) Run(ctx context.Context) {
+	defer p.close()
+	// A timer, not a ticker: after a stall, answers still get a whole second.
+	timer := time.NewTimer(time.Second)
+	defer timer.Stop()
+	var seen *plan.Plan
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-timer.C:
+		}
+		var change Change
+		p.mu.Lock()
+		if p.plan != seen {
+			seen = p.plan
+			p.forgetTargets(&change)
+			p.followPaths(&change)
+		}
+		if seen != nil {
+			clear(p.pending)
+			p.healthRound(&change)
+			p.directRound(&change)
+		}
+		p.mu.Unlock()
+		if change != (Change{}) {
+			p.changed(change)
+		}
+		timer.Reset(time.Second)
+	}
+}
+
+func (p *Prober) close() {
+	// Closing waits for the reader, which may be waiting for the lock.
+	p.mu.Lock()
+	sockets := append(p.sockets[:], p.direct.sockets[:]...)
+	p.mu.Unlock()
+	for _, s := range sockets {
+		s.close()
+	}
+}
+
+func (p *Prober) send(s *socket, to netip.Addr, size int, kind byte, answered func()) {
+	p.token++
+	p.pending[p.token] = answered
+	s.send(to, size, kind, p.token)
+}
+
+func (p *Prober) received(e echo) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if answered := p.pending[e.token]; e.reply && answered != nil {
+		answered()
+	}
+	if path := p.direct.paths[e.from]; !e.reply && e.kind == kindDirect && path != nil {
+		path.unheard = 0
+	}
+}

@@ -1,0 +1,99 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/spf13/cobra"
+
+	"k3snet.io/k3snet/daemon/internal/cluster"
+	"k3snet.io/k3snet/daemon/internal/kube"
+	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/pkg/config"
+)
+
+var routeFormats = map[string]func(io.Writer, []plan.NetworkRoute) error{
+	"table": routesAsTable, "json": routesAsJSON, "terraform": routesAsTerraform,
+}
+
+func routesCommand() *cobra.Command {
+	var format string
+	cmd := &cobra.Command{
+		Use:   "routes",
+		Short: "Print the routes that the network needs for backend external",
+		Long: "Print the routes that the network needs for backend external: each podCIDR and its node.\n" +
+			"The Nodes come from --nodes-file, or from the API with --kubeconfig or kubectl's credentials.",
+		Args:               cobra.ArbitraryArgs,
+		DisableFlagParsing: true,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			cfg, err := loadConfig(cmd, args)
+			if err != nil {
+				return err
+			}
+			write := routeFormats[strings.ToLower(format)]
+			if write == nil {
+				return usageError{fmt.Errorf("there is no output format %q; choose table, json or terraform", format)}
+			}
+			nodes, err := listNodes(cmd.Context(), cfg)
+			if err != nil {
+				return err
+			}
+			routes, skipped := plan.RouteTable(cfg, nodes)
+			for _, reason := range skipped {
+				fmt.Fprintln(os.Stderr, "no route for", reason)
+			}
+			return write(cmd.OutOrStdout(), routes)
+		},
+	}
+	cmd.Flags().StringVarP(&format, "output", "o", "table", "table, json or terraform")
+	return cmd
+}
+
+func listNodes(ctx context.Context, cfg *config.Config) ([]*cluster.Node, error) {
+	store := cluster.NewStore(func() {})
+	load := cluster.NewFile(cfg.Node.NodesFile, store, "").Load
+	if cfg.Node.NodesFile == "" {
+		client, err := kube.ConnectAsCaller(cfg.Node.Kubeconfig)
+		if cfg.Node.APIURL != "" {
+			client, err = kube.Connect(cfg.Node.Kubeconfig, cfg.Node.APIURL)
+		}
+		if err != nil {
+			return nil, err
+		}
+		load = cluster.NewAPI(client, store, "", cfg.AnnotationPrefix).Load
+	}
+	err := load(ctx)
+	return store.View().Nodes, err
+}
+
+func routesAsTable(w io.Writer, routes []plan.NetworkRoute) error {
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	_, _ = fmt.Fprintln(table, "NAME\tPOD CIDR\tNEXT HOP")
+	for _, r := range routes {
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\n", r.Name, r.PodCIDR, r.NextHop)
+	}
+	return table.Flush()
+}
+
+func routesAsJSON(w io.Writer, routes []plan.NetworkRoute) error {
+	encoder := json.NewEncoder(w)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(append([]plan.NetworkRoute{}, routes...))
+}
+
+// routesAsTerraform writes a .tfvars file with a map for for_each.
+func routesAsTerraform(w io.Writer, routes []plan.NetworkRoute) error {
+	literal := strings.NewReplacer("${", "$${", "%{", "%%{")
+	var b strings.Builder
+	b.WriteString("pod_routes = {\n")
+	for _, r := range routes {
+		fmt.Fprintf(&b, "  %q = { pod_cidr = %q, next_hop = %q }\n", literal.Replace(r.Name), r.PodCIDR, r.NextHop)
+	}
+	_, err := io.WriteString(w, b.String()+"}\n")
+	return err
+}

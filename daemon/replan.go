@@ -1,0 +1,149 @@
+package daemon
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+
+	"k3snet.io/k3snet/daemon/internal/cluster"
+	"k3snet.io/k3snet/daemon/internal/health"
+	"k3snet.io/k3snet/daemon/internal/kube"
+	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/daemon/internal/underlay"
+	"k3snet.io/k3snet/pkg/config"
+)
+
+// replan replaces d.plan if a new one can be made, and otherwise says why not.
+// It returns an error only if the configuration has never fitted the node.
+func (d *daemon) replan(w work) error {
+	view := d.store.View()
+	d.reportSource(view)
+	if w&readHost != 0 {
+		host, err := underlay.Read(d.links, d.conn, d.cfg.Node.InterfaceCanReach, d.carriesPods)
+		if err != nil {
+			d.step(readHost, health.Uplink, err, degraded, "")
+			return nil
+		}
+		d.host = host
+	}
+	if !view.Synced {
+		return nil
+	}
+
+	self, err := d.findSelf(view)
+	if errors.Is(err, plan.ErrMisconfigured) && d.plan == nil {
+		return err
+	}
+	// Whichever way this ends, the last word on the podCIDR is reported.
+	withheld := err
+	defer func() { d.withhold(withheld) }()
+	if self == nil {
+		return nil
+	}
+	in := plan.Input{Config: d.cfg, Self: self, Nodes: view.Nodes, APIServer: d.apiServer(), MACs: d.keptMACs(self), Proven: d.prober.Proven()}
+	previous := ""
+	if d.plan != nil {
+		previous = d.plan.Uplink.Link().Name
+	}
+	if in.Uplink, err = underlay.Select(d.host, d.cfg.Node, self, previous); err != nil {
+		d.report(health.Uplink, err, unready, "The daemon goes on as soon as the interface has its address")
+		return nil
+	}
+	if d.cfg.Backend == config.BackendWireGuard && (d.key == "" || w&readHost != 0) {
+		d.key, err = d.router.WireGuardKey()
+		if d.step(readHost, health.WireGuardKey, err, severity(d.key == ""), "Make room for the key file, or give another path"); d.key == "" {
+			return nil
+		}
+	}
+	in.WireGuardKey = d.key
+
+	p, err := plan.Make(in)
+	switch {
+	case errors.Is(err, plan.ErrMisconfigured) && d.plan == nil:
+		return err
+	case errors.Is(err, plan.ErrMisconfigured):
+		withheld = err
+		return nil
+	case !d.report(health.Uplink, err, unready, "Correct the annotation or the address"):
+		return nil
+	case p.Conflict != "" && withheld == nil:
+		withheld = errors.New(p.Conflict)
+	}
+	d.report(health.PodMTU, problem(p.MTUWarning), degraded, "Raise the underlay's MTU, or use a backend with less overhead")
+	if old := d.plan; old == nil || old.Offer.Public != p.Offer.Public || old.MTU != p.MTU || !slices.Equal(old.PodCIDRs, p.PodCIDRs) {
+		slog.Info("this node", "podCIDRs", p.PodCIDRs, "interface", p.Uplink.Link().Name, "addresses", p.Offer.Local.List(), "public", p.Offer.Public.List(), "mtu", p.MTU)
+	}
+	d.self, d.plan = self, p
+	return nil
+}
+
+// findSelf returns this node. If that has gone or lost its podCIDR, it returns
+// the last good one, if any, beside the error.
+func (d *daemon) findSelf(view cluster.View) (*cluster.Node, error) {
+	self := view.Node(d.name)
+	if self == nil {
+		where := "the cluster"
+		if d.client == nil {
+			where = d.cfg.Node.NodesFile
+		}
+		return d.self, fmt.Errorf("waiting for a node named %q to appear in %s", d.name, where)
+	}
+	if _, err := plan.OwnRanges(d.cfg, self); err != nil {
+		return d.self, err
+	}
+	return self, nil
+}
+
+// withhold stops new pods while our podCIDR may be someone else's.
+func (d *daemon) withhold(err error) {
+	advice := "If the name is wrong, set NODE_NAME or --hostname-override; a Node with the wrong podCIDR has to be deleted and registered again"
+	switch {
+	case errors.Is(err, plan.ErrNoPodCIDR) && d.client == nil:
+		advice = "Give it podCIDRs in the nodes file"
+	case errors.Is(err, plan.ErrNoPodCIDR):
+		advice = "Run kube-controller-manager with --allocate-node-cidrs and --cluster-cidr, or give this daemon --pod-cidr"
+	}
+	d.withheld = !d.report(health.PodCIDR, err, unready, advice)
+}
+
+// keptMACs returns the tunnel MACs that peers know, unless they were derived
+// from a podCIDR that may now go to another node.
+func (d *daemon) keptMACs(self *cluster.Node) (macs [2]cluster.MAC) {
+	ranges, _ := plan.OwnRanges(d.cfg, self)
+	switch published := self.Offer; {
+	case self.Listed:
+	case d.plan != nil && d.self.UID == self.UID && slices.Equal(d.plan.PodCIDRs, ranges):
+		macs = d.plan.Offer.MACs
+	case published != nil && (published.Flannel || slices.Equal(published.PodCIDRs, ranges)):
+		macs = published.MACs
+	}
+	return macs
+}
+
+// carriesPods tells the links that can never be the uplink.
+func (d *daemon) carriesPods(a *netlink.LinkAttrs) bool {
+	return a.Name == d.cfg.Bridge || plan.IsTunnel(a.Name) || plan.IsTunnel(a.Alias) || strings.HasPrefix(a.Name, "flannel")
+}
+
+func (d *daemon) reportSource(view cluster.View) {
+	err := view.Err
+	if d.client == nil {
+		d.report(health.NodeList, err, degraded, "The last good list stays in force until the file is corrected")
+		return
+	}
+	var refused error
+	if kube.Refused(err) {
+		refused, err = err, nil
+	} else if err == nil && !view.Synced {
+		return // the first answer is on its way
+	}
+	d.report(health.Credentials, refused, unready, rbacAdvice)
+	d.report(health.NodeList, err, severity(!view.Synced),
+		"Running pods are not affected, but changes to Nodes are missed. Check the API server, or give --kube-api-url if its Service address needs the pod network")
+}
+
+const rbacAdvice = "The daemon needs get, list and watch on nodes, patch on nodes/status, and create and patch on events. Apply the shipped RBAC; a kubelet's credentials are not enough"
