@@ -42,12 +42,17 @@ for group; do
 	cluster)
 		deb containerd containerd
 		deb runc runc
+		deb /lib/systemd/systemd systemd
 		deb /usr/share/doc/busybox-static busybox-static
 		deb /usr/share/keyrings/debian-archive-keyring.gpg debian-archive-keyring
 		conda kubelet kubernetes-node=1.34
 		conda kubectl kubernetes-client=1.34
 		conda helm kubernetes-helm
 		[ -d ".tools/debs/$(go env GOARCH)" ] || image=yes
+		;;
+	cross)
+		deb qemu-aarch64-static qemu-user-static
+		deb /usr/share/keyrings/debian-archive-keyring.gpg debian-archive-keyring
 		;;
 	bpf)
 		deb clang clang

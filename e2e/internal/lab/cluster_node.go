@@ -1,17 +1,10 @@
 package lab
 
 import (
-	_ "embed"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
-
-	"golang.org/x/sys/unix"
 )
-
-//go:embed cluster_init.sh
-var nodeInit string
 
 // No negative OOM scores: without CAP_SYS_RESOURCE they keep every sandbox
 // from starting.
@@ -54,42 +47,16 @@ conntrack: {maxPerCore: 0, min: 0, tcpEstablishedTimeout: 0s, tcpCloseWaitTimeou
 
 func (c *Cluster) startNode(n *Node) {
 	c.T.Helper()
-	n.WriteFile("/run/lab/init.sh", nodeInit)
 	n.WriteFile("/run/lab/containerd.toml", containerdConfig)
 	n.WriteFile("/run/lab/kubelet.yaml", kubeletConfig)
 	n.WriteFile("/run/lab/proxy.yaml",
 		fmt.Sprintf(proxyConfig, c.API.Kubeconfig("system:kube-proxy"), c.options.ProxyMode, c.options.Stack.ClusterCIDR()))
-	groups, err := newCgroups()
-	c.T.Cleanup(func() {
-		if err := groups.remove(); err != nil {
-			c.T.Errorf("%s: %v", n.Name, err)
-		}
-	})
-	c.Must(err)
 	var addrs []string
 	for _, p := range n.Addrs {
 		addrs = append(addrs, p.Addr().String())
 	}
-
-	// The process waits at the gate until it is in its cgroups, which then
-	// become the root of its cgroup namespace.
-	c.Must(unix.Mkfifo(n.Path("/run/lab/gate"), 0o600))
-	gate, err := os.OpenFile(n.Path("/run/lab/gate"), os.O_RDWR, 0)
-	c.Must(err)
-	n.own(gate)
-	process := n.Start(Cmd{
-		Args: []string{"sh", "-ec", "read -r _ </run/lab/gate; exec unshare --cgroup sh /run/lab/init.sh"},
-		Env: []string{
-			"CGROUPS=" + groups.mounts(), "NODE_IP=" + strings.Join(addrs, ","),
-			"NODE_KUBECONFIG=" + c.API.Kubeconfig("system:node:"+n.Name),
-			fmt.Sprint("HIDE_IPTABLES=", slices.Contains(c.options.NoIPTables, n.Name)),
-		},
-		Cloneflags: unix.CLONE_NEWPID | unix.CLONE_NEWNS | unix.CLONE_NEWIPC,
-	})
-	c.T.Cleanup(process.Kill)
-	c.inits[n] = process
-	c.Must(groups.add(process.Pid))
-	_, err = gate.WriteString("\n")
-	c.Must(err)
+	c.inits[n] = n.startInit("kubelet", "NODE_IP="+strings.Join(addrs, ","),
+		"NODE_KUBECONFIG="+c.API.Kubeconfig("system:node:"+n.Name),
+		fmt.Sprint("HIDE_IPTABLES=", slices.Contains(c.options.NoIPTables, n.Name)))
 	n.Start(Cmd{Args: []string{"kube-proxy", "--config=/run/lab/proxy.yaml"}})
 }

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Process 1 of a cluster's node, in new PID, mount, IPC and cgroup namespaces.
+# Usage: init.sh kubelet|systemd
+# Process 1 of a node, in new PID, mount, IPC and cgroup namespaces.
 set -eu
 mount --make-rprivate /
 mount -t proc proc /proc
@@ -17,6 +18,24 @@ for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/p
 done
 
 mount -o remount,bind,ro /sys
+
+if [ "$1" = systemd ]; then
+	# systemd sees only the units below, and cannot write to the machine's
+	# files. Given cgroups v1 it would mount more hierarchies, machine-wide.
+	mount -t cgroup2 cgroup /sys/fs/cgroup
+	for dir in /tmp /usr/local /etc/systemd; do mount -t tmpfs -o mode=755 tmpfs $dir; done
+	for device in /dev/console /dev/kmsg /dev/tty0; do
+		[ ! -e $device ] || mount --bind /dev/null $device
+	done
+	mount -o remount,bind,ro /
+	mkdir -p /run/lab/units/service.d /run/lab/generators /etc/systemd/system
+	for target in sysinit basic multi-user shutdown; do echo '[Unit]' >/run/lab/units/$target.target; done
+	printf '[Service]\nStandardOutput=append:/var/log/services.log\n' >/run/lab/units/service.d/log.conf
+	exec env -i container=lab SYSTEMD_GENERATOR_PATH=/run/lab/generators \
+		SYSTEMD_UNIT_PATH=/etc/systemd/system:/usr/local/lib/systemd/system:/run/lab/units \
+		/lib/systemd/systemd --system --unit=multi-user.target
+fi
+
 mount -t tmpfs tmpfs /sys/fs/cgroup
 echo "$CGROUPS" | while read -r type dir options; do
 	mkdir -p "$dir"

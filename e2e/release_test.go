@@ -1,0 +1,172 @@
+package e2e
+
+import (
+	"archive/tar"
+	"io"
+	"log"
+	"net/http/httptest"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/google/go-containerregistry/pkg/name"
+	"github.com/google/go-containerregistry/pkg/registry"
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/mutate"
+	"github.com/google/go-containerregistry/pkg/v1/remote"
+
+	"k3snet.io/k3snet/e2e/internal/lab"
+)
+
+// TestRelease starts from a clone, as a user does. One node installs from the
+// clone and one from `make dist`, each under a real systemd.
+func TestRelease(t *testing.T) {
+	t.Parallel()
+	for _, program := range []string{"git", "make", "go", "kubectl"} {
+		lab.Need(t, program)
+	}
+	l := lab.New(t, lab.Options{Nodes: 2, Stack: lab.Dual, API: true, NoDaemon: true, NoPlugin: true})
+	// The shell of a developer, in the sandbox.
+	sh := func(script string) string {
+		t.Helper()
+		cmd := exec.Command("sh", "-ec", script)
+		cmd.Dir = l.Dir
+		cmd.Env = append(os.Environ(), "ROOT="+lab.Root(), "ARCHES="+runtime.GOARCH, "VERSION=test", "MAKEFLAGS=", "DEBS="+lab.DebDir(t))
+		out, err := cmd.CombinedOutput()
+		if err != nil {
+			t.Fatalf("%s: %v\n%s", script, err, out)
+		}
+		return string(out)
+	}
+	// A commit of the tree as it is, so that uncommitted work is tested too.
+	sh(`git init -q --bare origin
+		git --git-dir=origin --work-tree="$ROOT" add -A
+		git --git-dir=origin --work-tree="$ROOT" -c user.name=lab -c user.email=lab@localhost -c commit.gpgsign=false commit -qm tree
+		git clone -q "file://$PWD/origin" clone
+		clone/install.sh --no-start --prefix built
+		built/bin/k3snet-daemon version | grep -q test
+		mkdir -p clone/dist/linux-$ARCHES; cp clone/bin/k3snet* clone/dist/linux-$ARCHES # spares linking them again
+		make -C clone dist
+		(cd clone/dist && sha256sum -c SHA256SUMS)
+		mkdir archive; tar -xzf clone/dist/k3snet-test-linux-$ARCHES.tar.gz -C archive --strip-components=1`)
+	checkImagePush(t, sh)
+
+	kubeconfig := hostKubeconfig(l)
+	const oddPrefix = "/opt/50% off"
+	installs := [][]string{
+		{l.Dir + "/archive/install.sh"},
+		{l.Dir + "/clone/install.sh", "--prefix", oddPrefix},
+	}
+	flags := [][]string{nil, {"--", "--kubeconfig=/etc/k3snet/kubeconfig", `--iface-regex=^eth\d$`, "--iface-regex", `"a b" %i`}}
+	var machines []*lab.Systemd
+	var before []lab.Snapshot
+	state := func(n *lab.Node) lab.Snapshot {
+		return n.Snapshot().Without(`^file /run/(systemd|lab|mount)/|^file /etc/machine-id|^sysctl .*forward`)
+	}
+	for i, n := range l.Nodes {
+		n.WriteFile("/etc/k3snet/kubeconfig", kubeconfig)
+		machines = append(machines, n.StartSystemd())
+		before = append(before, state(n))
+		out, err := machines[i].Try(slices.Concat(installs[i], []string{"--", "--backend=udp"})...)
+		if err == nil || !strings.Contains(out, "udp") {
+			t.Errorf("a wrong flag gives %v: %s", err, out)
+		}
+		l.Must(state(n).Equal(before[i]))
+		machines[i].Run(slices.Concat(installs[i], flags[i])...)
+	}
+	for _, n := range l.Nodes {
+		n.WaitReady()
+	}
+	l.CheckTraffic()
+
+	// An upgrade keeps the flags and the traffic; a refused uninstall, the daemon.
+	pinger := l.Nodes[0].Pod().StartPinger(l.Nodes[1].Pod().IP(lab.V4))
+	for i, n := range l.Nodes {
+		machines[i].Run(installs[i]...)
+		n.WaitReady()
+		out, err := machines[i].Try(append(installs[i], "--uninstall")...)
+		if err == nil || !strings.Contains(out, "stays installed") {
+			t.Errorf("uninstalling under pods gives %v: %s", err, out)
+		}
+		n.WaitReady()
+	}
+	pinger.WantNoLoss()
+	running := machines[1].Run("sh", "-c", "cat /proc/$(systemctl show --value -p MainPID k3snet)/cmdline")
+	if want := oddPrefix + "/bin/k3snet-daemon\x00" + strings.Join(flags[1][1:], "\x00") + "\x00"; running != want {
+		t.Errorf("systemd runs %q, want %q", running, want)
+	}
+
+	for i, n := range l.Nodes {
+		for _, p := range n.Pods() {
+			p.Remove()
+		}
+		for range 2 {
+			machines[i].Run(append(installs[i], "--uninstall")...)
+		}
+		l.Must(state(n).Equal(before[i]))
+		if left := machines[i].Run("find", "/usr/local", "/etc/systemd", "-name", "*k3snet*"); left != "" {
+			t.Errorf("%s still has %s", n.Name, left)
+		}
+	}
+
+	sh("echo >>archive/bin/k3snet")
+	if out, err := machines[0].Try(installs[0]...); err == nil || !strings.Contains(out, "damaged") {
+		t.Errorf("a damaged archive gives %v: %s", err, out)
+	}
+}
+
+// hostKubeconfig follows the manual: the account in conf/k3snet-host.yaml, and
+// the script that makes a kubeconfig of its token.
+func hostKubeconfig(l *lab.Lab) string {
+	admin := l.API.Kubeconfig("admin")
+	l.API.Start(lab.Cmd{Args: []string{
+		lab.Need(l.T, "kube-controller-manager"), "--kubeconfig=" + admin, "--leader-elect=false", "--secure-port=0",
+		"--controllers=serviceaccount-token", "--root-ca-file=" + l.API.CertFile, "--service-account-private-key-file=" + l.API.KeyFile,
+	}})
+	var kubeconfig string
+	conf := filepath.Join(l.Dir, "archive", "conf")
+	l.Eventually("the account has a token", func() error {
+		r, err := l.API.Exec(lab.Cmd{
+			Args: []string{"sh", "-ec", `kubectl apply -f "$0/k3snet-host.yaml" >&2; "$0/host/kubeconfig.sh" "$1"`, conf, l.API.URL()},
+			Env:  []string{"KUBECONFIG=" + admin, "HOME=" + l.Dir},
+		})
+		kubeconfig = r.Stdout
+		return err
+	})
+	return kubeconfig
+}
+
+func checkImagePush(t *testing.T, sh func(string) string) {
+	server := httptest.NewServer(registry.New(registry.Logger(log.New(io.Discard, "", 0))))
+	defer server.Close()
+	tag, err := name.NewTag(server.Listener.Addr().String() + "/k3snet:test")
+	if err != nil {
+		t.Fatal(err)
+	}
+	out := sh(`mkdir -p clone/.tools/debs; ln -s "$DEBS" clone/.tools/debs/
+		DOCKER_CONFIG=$PWD HOME=$PWD GOPATH=$(go env GOPATH) GOCACHE=$(go env GOCACHE) GOENV=$(go env GOENV) \
+		make -C clone image IMAGEFLAGS=-fetch=false PUSH=1 IMAGE=` + tag.String())
+	pushed, err := remote.Get(tag, remote.WithPlatform(v1.Platform{OS: "linux", Architecture: runtime.GOARCH}))
+	if err != nil {
+		t.Fatal(err)
+	}
+	wantPrinted(t, out, "wrote dist/k3snet-image.tar: .*@"+pushed.Digest.String())
+	img, err := pushed.Image()
+	if err != nil {
+		t.Fatal(err)
+	}
+	var files []string
+	for r := tar.NewReader(mutate.Extract(img)); ; {
+		h, err := r.Next()
+		if err != nil {
+			break
+		}
+		files = append(files, h.Name)
+	}
+	wantPrinted(t, strings.Join(files, " "), "bin/k3snet ", "bin/k3snet-daemon", "ip6tables-legacy-restore", "iptables-nft-save", "libxt_conntrack.so",
+		"doc/iptables/copyright", "doc/libc6/copyright", "common-licenses/GPL-2", "doc/k3snet/LICENSE", "doc/k3snet/THIRD-PARTY-LICENSES")
+}
