@@ -10,6 +10,7 @@ import (
 var vmTests = []string{
 	"TestBackendsFromNodesFile/vxlan-dual",
 	"TestKernelWireGuard",
+	"TestInstallLoadsBridgeNetfilter",
 }
 
 func TestOlderKernel(t *testing.T) {

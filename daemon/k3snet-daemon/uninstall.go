@@ -42,5 +42,6 @@ func uninstallCommand() *cobra.Command {
 	}
 	cmd.Flags().BoolVar(&opts.DryRun, "dry-run", false, "list what would be removed, and change nothing")
 	cmd.Flags().BoolVar(&opts.Force, "force", false, "go on although pods are running; they lose their network")
+	cmd.AddCommand(uninstallClusterCommand())
 	return cmd
 }

@@ -26,16 +26,26 @@ const (
 )
 
 // Plugin copies the plugin at source into binDir, and also to `loopback`
-// unless the host has its own. It returns the files that it had to write.
+// unless the host has its own. It returns the files that it wrote, or would.
 // Each appears by rename: a running ADD keeps the old program, and none ever
 // starts half of one.
-func Plugin(source, binDir string) ([]string, error) {
+func Plugin(source, binDir string, dryRun bool) ([]string, error) {
 	program, err := os.ReadFile(source)
 	if err != nil {
 		return nil, fmt.Errorf("read the plugin, which belongs beside k3snet-daemon: %w", err)
 	}
 	if !isPlugin(bytes.NewReader(program)) {
 		return nil, fmt.Errorf("%s is not k3snet's CNI plugin", source)
+	}
+	var stale []string
+	for _, name := range []string{pluginName, loopbackName} {
+		file := filepath.Join(binDir, name)
+		if foreign := name == loopbackName && exists(file) && !isOurs(file); !foreign && !holds(file, program) {
+			stale = append(stale, file)
+		}
+	}
+	if dryRun || stale == nil {
+		return stale, nil
 	}
 	if err := os.MkdirAll(binDir, 0o755); err != nil {
 		return nil, err
@@ -48,18 +58,12 @@ func Plugin(source, binDir string) ([]string, error) {
 	if err := unix.Flock(int(dir.Fd()), unix.LOCK_EX); err != nil {
 		return nil, fmt.Errorf("lock %s: %w", binDir, err)
 	}
-	var written []string
-	for _, name := range []string{pluginName, loopbackName} {
-		file := filepath.Join(binDir, name)
-		if name == loopbackName && exists(file) && !isOurs(file) || holds(file, program) {
-			continue
-		}
+	for i, file := range stale {
 		if err := replace(file, program); err != nil {
-			return written, fmt.Errorf("install %s: %w", file, err)
+			return stale[:i], fmt.Errorf("install %s: %w", file, err)
 		}
-		written = append(written, file)
 	}
-	return written, dir.Sync()
+	return stale, dir.Sync()
 }
 
 // Remove deletes the plugin from binDir, and `loopback` if it is a copy of any
