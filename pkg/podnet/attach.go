@@ -185,15 +185,13 @@ func (h *host) lease(req Request) ([]netip.Addr, error) {
 		}
 		a, err := take()
 		if errors.Is(err, ipam.ErrExhausted) || errors.Is(err, ipam.ErrTaken) {
-			if _, _, err := h.audit(store, true); err != nil {
-				return nil, err
-			}
+			_, _, auditErr := h.audit(store, true)
 			// After a reboot the same container ID can come again. Its old lease
 			// then looks live, because of the new veth.
-			if err := release(store, req.Attachment, func(a netip.Addr) bool { return r.Contains(a) }); err != nil {
-				return nil, err
+			releaseErr := release(store, req.Attachment, r.Contains)
+			if a, err = take(); err != nil {
+				err = errors.Join(err, auditErr, releaseErr)
 			}
-			a, err = take()
 		}
 		if err != nil {
 			return nil, err
