@@ -50,13 +50,14 @@ func TestRepairPods(t *testing.T) {
 		{"nft flush ruleset bridge", "bridge"},
 		{"ip link set $veth nomaster", "port"},
 		{"ip link set $veth down", "port"},
+		{"ip link set $veth mtu 1300", "port"},
 		{"bridge link set dev $veth hairpin off", "port"},
 		{"rm " + pluginLeases + "10.* " + pluginLeases + "fd00*", "lease"},
 		{"echo other >" + pluginLeases + "10.42.1.2; echo gone >" + pluginLeases + "10.42.1.200", "lease"},
 		{"nft flush map inet k3snet-hostports any4", "hostport"},
 		{"nft insert rule inet k3snet-hostports hostports return", "hostport"},
 		{"nft add table inet k3snet-hostports '{ flags dormant; }'", "hostport"},
-		{"tc qdisc replace dev $veth root handle 1: pfifo", "shaping"},
+		{"tc qdisc del dev $veth root; tc qdisc add dev $veth root handle 1: pfifo", "shaping"},
 		{"tc qdisc del dev $veth ingress", "shaping"},
 		{"ip link del k3sb${veth#veth}", "shaping"},
 	} {
@@ -84,6 +85,13 @@ func TestRepairPods(t *testing.T) {
 	n.repair(node, "bridge")
 	if left := n.Kernel().Matching("dedupe"); len(left) > 0 {
 		t.Errorf("left behind:\n%s", left)
+	}
+
+	node = n.playDaemon(func(node *podnet.Node) { node.Bridge = "pods0" })
+	n.repair(node, "bridge", "port")
+	n.wantPodTraffic(a, b)
+	if n.Link("cni0") != nil {
+		t.Error("the bridge's old name is still there")
 	}
 
 	// Nothing is reclaimed while another conflist is in force.

@@ -124,7 +124,7 @@ func (h *host) attach(req Request, ns link.NetNS, bridge link.Link) (Result, err
 	}
 	entries := entriesFor(pod.Veth, req.HostPorts, addresses)
 	rec := record{Network: h.Name, ContainerID: req.ContainerID, IfName: req.IfName, Namespace: req.Namespace, Name: req.Name,
-		Leases: h.leases(), Addresses: addresses, HostPorts: len(entries) > 0, Limits: req.Bandwidth.limits()}
+		Leases: h.leases(), Addresses: addresses, MTU: h.bridge.MTU, HostPorts: len(entries) > 0, Limits: req.Bandwidth.limits()}
 	if err := rec.write(); err != nil {
 		return Result{}, err
 	}

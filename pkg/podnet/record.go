@@ -13,7 +13,7 @@ import (
 const recordDir = state.Dir + "/pods"
 
 // A record is what ADD did for one pod. It saves DEL a search and tells Repair
-// about shaping; everything else works without it.
+// about MTU and shaping; everything else works without it.
 type record struct {
 	Version     int            `json:"version"`
 	Network     string         `json:"network"`
@@ -23,6 +23,7 @@ type record struct {
 	Name        string         `json:"name,omitempty"`
 	Leases      ipam.Dir       `json:"leases"`
 	Addresses   []netip.Addr   `json:"addresses"`
+	MTU         int            `json:"mtu"`
 	HostPorts   bool           `json:"hostPorts,omitempty"`
 	Limits      shaping.Limits `json:"bandwidth,omitzero"`
 }

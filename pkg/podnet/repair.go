@@ -3,6 +3,8 @@ package podnet
 import (
 	"errors"
 	"fmt"
+	"maps"
+	"net/netip"
 	"slices"
 
 	"k3snet.io/k3snet/pkg/podnet/internal/flannel"
@@ -38,9 +40,9 @@ func Repair(n Node) (repaired []string, err error) {
 	s, err := h.survey(nodeLeases)
 	if errs = append(errs, err); err == nil {
 		if bridge.Index != 0 {
-			plugged, changed, err := h.repairPorts(bridge, s)
-			note("port")(changed, err)
-			note("bridge")(h.fitBridge(bridge, s, plugged))
+			note("bridge")(h.retireBridges(s))
+			note("port")(h.repairPorts(bridge, s))
+			note("bridge")(h.fitBridge(bridge, s))
 		}
 		if len(s.lost) > 0 || n.Reclaim && len(s.dead) > 0 {
 			note("lease")(h.repairLeases())
@@ -55,46 +57,68 @@ func Repair(n Node) (repaired []string, err error) {
 	return repaired, errors.Join(errs...)
 }
 
-// repairPorts returns the ports that it had to plug in.
-func (h *host) repairPorts(bridge link.Link, s survey) (plugged []link.Link, changed bool, err error) {
-	for _, p := range s.pods {
-		mark, marked := p.Mark()
-		if link.IsPodName(p.Name) {
-			// Without a mark, its ADD is still running.
-			if !marked || mark.Bridge != bridge.Name {
-				continue
-			}
-		} else if !h.Reclaim || marked && mark.Bridge != bridge.Name || !marked && p.Master != bridge.Index && p.Master != 0 {
+// retireBridges deletes the bridge that served the node's ranges under another name.
+func (h *host) retireBridges(s survey) (changed bool, err error) {
+	for _, l := range s.links {
+		if !l.IsOurBridge() || l.Name == h.bridge.Name || !h.Reclaim {
 			continue
 		}
-		if len(p.owner.ContainerID)+len(p.owner.IfName) > maxContainerID+15 {
+		addresses, _ := h.links.Addresses(l)
+		if slices.ContainsFunc(addresses, func(p netip.Prefix) bool { return slices.Contains(h.bridge.Gateways, p) }) {
+			changed, err = true, errors.Join(err, h.links.Delete(l))
+		}
+	}
+	return changed, err
+}
+
+// manages reports whether p belongs on the bridge, and is Repair's to put there.
+func (h *host) manages(p *port, bridge link.Link) bool {
+	mark, marked := p.Mark()
+	ours := link.IsPodName(p.Name)
+	switch {
+	case !ours && !h.Reclaim, len(p.owner.ContainerID)+len(p.owner.IfName) > maxContainerID+15:
+		return false
+	case marked:
+		return mark.Bridge == bridge.Name || slices.ContainsFunc(p.addresses, h.inRange) && !h.links.MayExist(mark.Bridge)
+	}
+	// Without a mark, one of ours is still being added.
+	return !ours && (p.Master == bridge.Index || p.Master == 0)
+}
+
+func (h *host) repairPorts(bridge link.Link, s survey) (changed bool, err error) {
+	var plugged bool
+	for _, p := range s.pods {
+		if !h.manages(p, bridge) {
 			continue
 		}
 		fixed, portErr := h.links.EnsurePort(bridge, h.bridge, p.Link, h.mark(Attachment(p.owner)))
+		// A pod keeps the MTU that it was made with.
+		if rec := p.record(); portErr == nil && rec.MTU != 0 && rec.MTU != p.MTU {
+			fixed, portErr = true, h.links.SetMTU(&p.Link, rec.MTU)
+		}
 		if link.IsGone(portErr) {
 			continue
 		}
-		if p.Master != bridge.Index {
-			plugged = append(plugged, p.Link)
-		}
+		plugged, p.Master = plugged || p.Master != bridge.Index, bridge.Index
 		changed, err = changed || fixed, errors.Join(err, portErr)
 	}
-	if len(plugged) > 0 {
+	if plugged {
 		// The bridge may be a new one, with another MAC than the pods remember.
 		err = errors.Join(err, h.links.Announce(bridge))
 	}
-	return plugged, changed, err
+	return changed, err
 }
 
-func (h *host) fitBridge(bridge link.Link, s survey, ports []link.Link) (bool, error) {
+func (h *host) fitBridge(bridge link.Link, s survey) (bool, error) {
+	links := map[int]link.Link{}
 	for _, l := range s.links {
-		if l.Master == bridge.Index {
-			ports = append(ports, l)
-		} else if l.Index == bridge.Index {
-			bridge = l
-		}
+		links[l.Index] = l
 	}
-	return h.links.FitBridge(bridge, h.bridge, ports)
+	for _, p := range s.pods {
+		links[p.Index] = p.Link // as repaired
+	}
+	maps.DeleteFunc(links, func(_ int, l link.Link) bool { return l.Master != bridge.Index })
+	return h.links.FitBridge(h.bridge, slices.Collect(maps.Values(links)))
 }
 
 func (h *host) repairLeases() (bool, error) {
@@ -113,7 +137,7 @@ func (h *host) repairShaping(s survey) (changed bool, err error) {
 		if _, marked := p.Mark(); !marked {
 			continue
 		}
-		rec, _ := readRecord(p.Name)
+		rec := p.record()
 		if rec.Limits == (shaping.Limits{}) {
 			continue
 		}

@@ -27,6 +27,16 @@ type port struct {
 	link.Link
 	owner     ipam.Owner
 	addresses []netip.Addr
+	rec       *record
+}
+
+// record returns the pod's record, which is zero if it has no sound one.
+func (p *port) record() record {
+	if p.rec == nil {
+		rec, _ := readRecord(p.Name)
+		p.rec = &rec
+	}
+	return *p.rec
 }
 
 // A survey compares one lease directory with the kernel.
@@ -136,9 +146,7 @@ func (s *survey) assign(p *port, inside []netip.Addr, orphans map[netip.Addr]boo
 		}
 	}
 	if p.owner.ContainerID == "" {
-		if rec, ok := readRecord(p.Name); ok {
-			p.owner = ipam.Owner(rec.attachment())
-		}
+		p.owner = ipam.Owner(p.record().attachment())
 	}
 	for _, a := range held {
 		if p.owner.ContainerID == "" {

@@ -12,6 +12,8 @@ import (
 	"os"
 	"slices"
 
+	"github.com/google/nftables"
+
 	"k3snet.io/k3snet/pkg/podnet/internal/iptables"
 	"k3snet.io/k3snet/pkg/podnet/internal/link"
 	"k3snet.io/k3snet/pkg/podnet/internal/nft"
@@ -159,7 +161,7 @@ func (t Table) sync(s Settings, added []Entry) (changed bool, err error) {
 		// A full disk must not keep the rules of running pods from coming back.
 		errs = append(errs, writeJSON(appliedFile, now))
 	}
-	if old.Loopback && !s.Loopback && known {
+	if old.Loopback && !s.Loopback {
 		errs = append(errs, t.lowerLocalnet(old))
 	}
 	if ok, err := backends[name].holds(now, entries); err != nil {
@@ -254,14 +256,16 @@ func without(entries, others []Entry) []Entry {
 // where it may have been used.
 func (t Table) guess(useIPTables bool) applied {
 	a := applied{Bridges: []string{t.Bridge}, Backends: []string{backendNFTables}}
-	if !useIPTables && !state.Exists(appliedFile) {
+	damaged := state.Exists(appliedFile)
+	a.Loopback = damaged || t.hasChain(nftTable.Family, func(c *nftables.Chain) bool { return c.Table.Name == nftTable.Name && c.Name == guardChain })
+	if !useIPTables && !damaged {
 		return a
 	}
-	a.Loopback = state.Exists(appliedFile)
+	isOurs := func(c *nftables.Chain) bool { return isOurChain(c.Name) }
 	if (iptables.HasLegacyNAT(false) || iptables.HasLegacyNAT(true)) && iptables.Legacy.Installed() {
 		a.Backends = append(a.Backends, string(iptables.Legacy))
 	}
-	if t.hasNFTRules() && iptables.NFT.Installed() {
+	if (t.hasChain(nftables.TableFamilyIPv4, isOurs) || t.hasChain(nftables.TableFamilyIPv6, isOurs)) && iptables.NFT.Installed() {
 		a.Backends = append(a.Backends, string(iptables.NFT))
 	}
 	return a
@@ -399,12 +403,11 @@ func (t Table) Uninstall(dryRun bool) (removed []string, err error) {
 		a = guessed
 	}
 	a.Backends = guessed.Backends
+	paths := slices.DeleteFunc([]string{claimDir, appliedFile, lockFile}, func(path string) bool { return !state.Exists(path) })
 	removed, err = t.clear(a, dryRun)
-	for _, path := range []string{claimDir, appliedFile, lockFile} {
-		if state.Exists(path) {
-			if removed = append(removed, path); !dryRun {
-				err = errors.Join(err, os.RemoveAll(path))
-			}
+	for _, path := range paths {
+		if removed = append(removed, path); !dryRun {
+			err = errors.Join(err, os.RemoveAll(path))
 		}
 	}
 	return removed, err
@@ -426,10 +429,13 @@ func (t Table) Missing(entries []Entry) ([]Entry, error) {
 	if err != nil {
 		return nil, err
 	}
+	if missing := without(entries, inKernel); len(missing) > 0 {
+		return missing, nil
+	}
 	if ok, err := b.holds(a, inKernel); !ok {
 		return entries, err
 	}
-	return without(entries, inKernel), nil
+	return nil, nil
 }
 
 // Packets counts the connections to host ports on loopback, and on addresses

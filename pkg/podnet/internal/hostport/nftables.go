@@ -21,6 +21,7 @@ const (
 	// statusDNAT is IPS_DST_NAT.
 	statusDNAT    = 1 << 5
 	counterPrefix = ", counted as "
+	guardChain    = "guard"
 )
 
 var (
@@ -62,7 +63,7 @@ func layout(a applied) nft.Table {
 	prerouting := hook("prerouting", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, -99)
 	output := hook("output", nftables.ChainTypeNAT, nftables.ChainHookOutput, -99)
 	postrouting := hook("postrouting", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, 101)
-	guard := hook("guard", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, -150)
+	guard := hook(guardChain, nftables.ChainTypeFilter, nftables.ChainHookPrerouting, -150)
 
 	for _, loopback := range families {
 		like := loopback.Addr()
@@ -311,11 +312,11 @@ func (b nftBackend) packets() (map[string]uint64, error) {
 	return counts, err
 }
 
-// hasNFTRules reports whether iptables-nft holds host port chains.
-func (t Table) hasNFTRules() bool {
+func (t Table) hasChain(family nftables.TableFamily, chosen func(*nftables.Chain) bool) bool {
 	tables, err := t.NFT.Tables()
-	return err == nil && slices.ContainsFunc([]nftables.TableFamily{nftables.TableFamilyIPv4, nftables.TableFamilyIPv6}, func(family nftables.TableFamily) bool {
-		chains, _ := tables.ListChainsOfTableFamily(family)
-		return slices.ContainsFunc(chains, func(c *nftables.Chain) bool { return isOurChain(c.Name) })
-	})
+	if err != nil {
+		return false
+	}
+	chains, _ := tables.ListChainsOfTableFamily(family)
+	return slices.ContainsFunc(chains, chosen)
 }

@@ -85,9 +85,12 @@ func (c *Conn) configureBridge(l *Link, b Bridge) (bool, error) {
 		// Once set, even to what it was, the MAC no longer follows the ports.
 		parts = append(parts, attr(unix.IFLA_ADDRESS, mac))
 	}
-	if l.MTU > b.MTU || !marked && !l.Up() && l.MTU != b.MTU {
-		l.MTU = b.MTU
-		parts = append(parts, attrInt(unix.IFLA_MTU, b.MTU))
+	// On its own and first, since the IPv6 settings come and go with the MTU.
+	resized := l.MTU > b.MTU || l.MTU < b.leastMTU() || !marked && !l.Up() && l.MTU != b.MTU
+	if resized {
+		if err := c.SetMTU(l, b.MTU); err != nil {
+			return false, err
+		}
 	}
 	if l.skipsNetfilter || l.stp {
 		parts = append(parts, linkInfo("bridge", slices.Concat(attrInt(unix.IFLA_BR_STP_STATE, 0),
@@ -99,7 +102,7 @@ func (c *Conn) configureBridge(l *Link, b Bridge) (bool, error) {
 	// A pod must not be able to advertise itself as the node's router.
 	changed, raErr := SetSysctl(conf6(l.Name, "accept_ra"), "0")
 	if len(parts) == 0 && l.Up() && l.Promiscuous() == b.Promiscuous {
-		return changed, raErr
+		return changed || resized, raErr
 	}
 	if !l.Up() {
 		_ = c.set(*l, attr(unix.IFLA_AF_SPEC, noLinkLocal())) // fails where there is no IPv6
@@ -156,18 +159,33 @@ func neighbourOf(gateway netip.Prefix) netip.Addr {
 }
 
 // FitBridge gives the bridge the largest MTU, up to b's, that all ports carry.
-func (c *Conn) FitBridge(bridge Link, b Bridge, ports []Link) (changed bool, err error) {
+func (c *Conn) FitBridge(b Bridge, ports []Link) (changed bool, err error) {
+	bridge, err := c.Get(b.Name)
+	if err != nil {
+		return false, err
+	}
 	mtu := b.MTU
 	for _, port := range ports {
 		mtu = min(mtu, port.MTU)
 	}
-	if slices.ContainsFunc(b.Gateways, func(p netip.Prefix) bool { return p.Addr().Is6() }) {
-		mtu = max(mtu, MinMTU6) // or one port would cost every pod its gateway
-	}
-	if mtu == bridge.MTU {
+	if mtu = max(mtu, b.leastMTU()); mtu == bridge.MTU {
 		return false, nil
 	}
-	return true, c.set(bridge, attrInt(unix.IFLA_MTU, mtu))
+	return true, c.SetMTU(&bridge, mtu)
+}
+
+// leastMTU keeps one small port from costing every pod its IPv6 gateway.
+func (b Bridge) leastMTU() int {
+	if slices.ContainsFunc(b.Gateways, func(p netip.Prefix) bool { return p.Addr().Is6() }) {
+		return MinMTU6
+	}
+	return 0
+}
+
+// SetMTU sets a link's MTU.
+func (c *Conn) SetMTU(l *Link, mtu int) error {
+	l.MTU = mtu
+	return c.set(*l, attrInt(unix.IFLA_MTU, mtu))
 }
 
 // MinMTU6 is the MTU below which a link loses IPv6.
