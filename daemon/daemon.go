@@ -43,6 +43,8 @@ type daemon struct {
 	prober   *probe.Prober
 	conflist []byte
 
+	accelerator accelerator
+
 	queue      *queue
 	conditions health.Conditions
 	repairs    repairs
@@ -93,6 +95,7 @@ func Run(ctx context.Context, cfg config.Config) error {
 	}
 	d := &daemon{cfg: &cfg, queue: newQueue(), events: map[string]time.Time{}}
 	d.shown.Store(&snapshot{})
+	d.accelerator.wake = make(chan struct{}, 1)
 	d.metrics = newMetrics(d)
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
@@ -124,6 +127,7 @@ func Run(ctx context.Context, cfg config.Config) error {
 		return err
 	}
 	d.tasks.Go(func() { d.prober.Run(ctx) })
+	d.tasks.Go(func() { d.accelerate(ctx) })
 	if !d.identify(ctx) {
 		return nil
 	}

@@ -87,6 +87,16 @@ func (d *daemon) collect(ch chan<- prometheus.Metric) {
 		counter("hostport_legacy_packets_total", help, loopback, "address", "loopback")
 		counter("hostport_legacy_packets_total", help, other, "address", "non-primary")
 	}
+	if f := s.FastPath; f != nil {
+		gauge("fast_path_pods", "Pods on the fast path.", float64(f.Pods))
+		gauge("fast_path_shaped_pods", "Pods left out of the fast path for their traffic control.", float64(f.ShapedPods))
+		for path, n := range f.Packets {
+			counter("fast_path_packets_total", "Packets that skipped netfilter.", n, "path", path)
+		}
+		counter("fast_path_encapsulated_total", "Packets sent past the VXLAN device.", f.Encapsulated)
+		counter("fast_path_decapsulated_total", "Packets received past the VXLAN device.", f.Decapsulated)
+		counter("fast_path_leases_total", "Leases granted to flows.", f.Leases)
+	}
 	counter("route_writes_total", "Routes, neighbours and forwarding entries written or deleted.", d.conn.Writes.Load())
 	counter("route_dumps_total", "Kernel tables of links, routes or neighbours that were read whole.", d.conn.Dumps.Load())
 }

@@ -134,4 +134,5 @@ func (d *daemon) show() {
 		s.watched[dev.Index] = true
 	}
 	d.shown.Store(s)
+	d.accelerator.poke()
 }

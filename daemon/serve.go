@@ -98,6 +98,7 @@ func (d *daemon) status() *health.Status {
 			})
 		}
 	}
+	status.FastPath = d.accelerator.status()
 	for i := range p.Peers {
 		status.Peers = append(status.Peers, d.describePeer(s, &p.Peers[i]))
 	}

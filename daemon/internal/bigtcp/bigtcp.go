@@ -95,6 +95,12 @@ func Apply(dir string, indexes []int) (unable []string, err error) {
 	return unable, nil
 }
 
+// Installed reports whether there are limits to restore.
+func Installed(dir string) bool {
+	_, err := os.Stat(filepath.Join(dir, savedName))
+	return err == nil
+}
+
 func (s saved) write(path string) error {
 	data, err := json.Marshal(s)
 	if err != nil {

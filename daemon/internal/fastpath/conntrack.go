@@ -89,6 +89,14 @@ func relaxConntrack(dir string, podCIDRs []netip.Prefix) error {
 	return nil
 }
 
+// ConntrackRelaxed reports whether the settings that Apply turns on are on.
+func ConntrackRelaxed() bool {
+	return !slices.ContainsFunc(relaxed[:], func(name string) bool {
+		value, _ := sysctl.Get(name)
+		return value != "1"
+	})
+}
+
 func restoreConntrack(dir string) error {
 	s, err := readSaved(dir)
 	if err != nil || s.Version == 0 {

@@ -212,6 +212,12 @@ func (f *FastPath) Close() error {
 	return f.closeDoors(nil, true)
 }
 
+// Installed reports whether a fast path has run since the last Remove or reboot.
+func Installed(dir string) bool {
+	s, _ := readSaved(dir)
+	return s.Version != 0
+}
+
 // Remove undoes whatever a fast path, now closed or killed, has left on the
 // node. It needs NET_ADMIN only, and writes nothing where there never was one.
 func Remove(dir string) error {

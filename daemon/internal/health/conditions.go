@@ -52,6 +52,10 @@ const (
 	PeerProbes = "PeerProbes"
 	// Interference: no other program keeps undoing the daemon's work.
 	Interference = "Interference"
+	// FastPath: the kernel runs the fast path, if that is on.
+	FastPath = "FastPath"
+	// BigTCP: uplinks and tunnels take large segments, if that is on.
+	BigTCP = "BigTCP"
 )
 
 // Condition is one named aspect of health.

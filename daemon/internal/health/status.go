@@ -28,6 +28,22 @@ type Status struct {
 	RefusedSources []netip.Addr      `json:"refusedSources"`
 	// Repairs counts what was found changed and put back, by kind.
 	Repairs map[string]uint64 `json:"repairs"`
+	// FastPath is set while the fast path runs.
+	FastPath *FastPathStatus `json:"fastPath,omitempty"`
+}
+
+// FastPathStatus counts from the daemon's start.
+type FastPathStatus struct {
+	Pods       int `json:"pods"`
+	ShapedPods int `json:"shapedPods"`
+	// Packets skipped netfilter, by path: local, vxlan or direct.
+	Packets map[string]uint64 `json:"packets"`
+	// Encapsulated and Decapsulated packets skipped the VXLAN device.
+	Encapsulated uint64 `json:"encapsulated"`
+	Decapsulated uint64 `json:"decapsulated"`
+	Leases       uint64 `json:"leases"`
+	// Limits names the devices that are left to the kernel, and why.
+	Limits []string `json:"limits,omitempty"`
 }
 
 // Node describes this node.

@@ -13,7 +13,9 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"k3snet.io/k3snet/daemon/internal/bigtcp"
 	"k3snet.io/k3snet/daemon/internal/cluster"
+	"k3snet.io/k3snet/daemon/internal/fastpath"
 	"k3snet.io/k3snet/daemon/internal/firewall"
 	"k3snet.io/k3snet/daemon/internal/install"
 	"k3snet.io/k3snet/daemon/internal/kube"
@@ -71,6 +73,7 @@ func Run(ctx context.Context, cfg *config.Config, opts Options) (report Report, 
 	}
 	// The conflist goes first, so that no pod starts meanwhile.
 	take(nodefiles.Remove(nodefiles.ConflistPath(cfg.CNI), opts.DryRun))
+	take(Acceleration(opts.DryRun))
 	if ownPods {
 		take(podnet.Remove(cfg.Bridge, opts.DryRun))
 		take(install.Remove(cfg.CNI.BinDir, opts.DryRun))
@@ -89,6 +92,21 @@ func Run(ctx context.Context, cfg *config.Config, opts Options) (report Report, 
 	}
 	report.Notes = append(report.Notes, "IP forwarding stays on, since other programs may depend on it.")
 	return report, errors.Join(errs...)
+}
+
+// Acceleration undoes the fast path and BIG TCP.
+func Acceleration(dryRun bool) (removed []string, err error) {
+	if fastpath.Installed(nodefiles.RunDir) {
+		removed = append(removed, "the fast path and its conntrack settings")
+	}
+	if bigtcp.Installed(nodefiles.RunDir) {
+		removed = append(removed, "BIG TCP's limits on the uplink")
+	}
+	if dryRun {
+		return removed, nil
+	}
+	_, err = bigtcp.Apply(nodefiles.RunDir, nil)
+	return removed, errors.Join(err, fastpath.Remove(nodefiles.RunDir))
 }
 
 func removeRouting(cfg *config.Config, dryRun bool) ([]string, error) {

@@ -1,0 +1,200 @@
+package e2e
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/e2e/internal/lab"
+)
+
+func wantConntrackSettings(n *lab.Node, want string) {
+	n.Lab.T.Helper()
+	n.Lab.Eventually("conntrack's settings on "+n.Name+" are "+want, func() error {
+		if have := n.Sysctl(beLiberal) + " " + n.Sysctl(ignoreRST); have != want {
+			return errors.New("they are " + have)
+		}
+		return nil
+	})
+}
+
+func wantNoClsact(n *lab.Node) {
+	n.Lab.T.Helper()
+	if qdiscs := n.Run("tc", "qdisc"); strings.Contains(qdiscs, "clsact") {
+		n.Lab.T.Errorf("%s keeps a clsact qdisc:\n%s", n.Name, qdiscs)
+	}
+}
+
+func TestFastPathRestartAndRemoval(t *testing.T) {
+	t.Parallel()
+	l, a, b := fastLab(t, lab.Options{})
+	n1, n2 := l.Nodes[0], l.Nodes[1]
+	wantConntrackSettings(n1, "1 1")
+	fastService(n1, 80, b)
+	conn, flow := fastConnect(a, fastServices[lab.V4], 80), newUDPFlow(a, fastServices[lab.V4], 80)
+
+	var stop atomic.Bool
+	lost := make(chan error, 1)
+	go func() {
+		var err error
+		for ; err == nil && !stop.Load(); time.Sleep(time.Millisecond) {
+			err = flow.trip()
+		}
+		lost <- err
+	}()
+	for _, end := range []func(){n1.StopDaemon, n1.KillDaemon} {
+		end()
+		l.Must(conn.Echo(1 << 16))
+		n1.StartDaemon()
+		n1.WaitFastPath(1)
+		fastCarries(n1, 80, fastTrips(func() error { return conn.Echo(100) }), fastPackets("vxlan"))
+	}
+
+	// Conntrack has now missed more than a window of the connection.
+	l.Must(conn.Echo(8 << 20))
+	n1.KillDaemon()
+	n1.Args, n1.Caps = nil, []int{unix.CAP_NET_ADMIN, unix.CAP_NET_RAW}
+	n1.StartDaemon()
+	wantConntrackSettings(n1, "0 0")
+	wantNoClsact(n1)
+	l.Must(conn.Echo(1 << 20))
+	stop.Store(true)
+	if err := <-lost; err != nil {
+		t.Errorf("datagram %d was lost: %v", flow.sent, err)
+	}
+
+	// What was on before stays on.
+	n1.SetSysctl(beLiberal, "1")
+	n1.EnableFastPath()
+	n1.RestartDaemon()
+	wantConntrackSettings(n1, "1 1")
+	for n, want := range map[*lab.Node]string{n1: "1 0", n2: "0 0"} {
+		n.KillDaemon()
+		_, err := n.Command("uninstall", "--force", l.SourceFlag())
+		l.Must(err)
+		wantConntrackSettings(n, want)
+		wantNoClsact(n)
+	}
+}
+
+func TestFastPathRefusedCostsOnlySpeed(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Options{Nodes: 2, Args: []string{"--fast-path"}}) // without SYS_ADMIN
+	l.CheckTraffic()
+	wantFastPathStatus(l.Nodes[0], "SYS_ADMIN")
+	l.Must(l.Nodes[0].Ready())
+	wantConntrackSettings(l.Nodes[0], "0 0")
+}
+
+func wantFastPathStatus(n *lab.Node, text string) {
+	n.Lab.T.Helper()
+	n.Lab.Eventually("the status says "+text, func() error {
+		status, err := n.Status()
+		if err == nil && !strings.Contains(status, text) {
+			err = errors.New(status)
+		}
+		return err
+	})
+}
+
+func TestFastPathKeepsConntrackRight(t *testing.T) {
+	t.Parallel()
+	l, a, b := fastLab(t, lab.Options{})
+	n1 := l.Nodes[0]
+	conn := fastConnect(a, b.IP(lab.V4), lab.Port)
+	timeout := func() (seconds uint32) {
+		n1.Must(func() error {
+			flows, err := netlink.ConntrackTableList(netlink.ConntrackTable, unix.AF_INET)
+			if i := slices.IndexFunc(flows, func(f *netlink.ConntrackFlow) bool { return int(f.Forward.SrcPort) == conn.SourcePort }); i >= 0 {
+				seconds = flows[i].TimeOut
+			}
+			return err
+		})
+		return seconds
+	}
+	fastCarries(n1, 80, fastTrips(func() error { return conn.Echo(100) }), fastPackets("vxlan"))
+	// The larger packet goes through conntrack, and its ACK does not.
+	l.Must(conn.Echo(1000))
+	if left := timeout(); left < 3600 {
+		t.Errorf("conntrack would forget the idle connection in %d s", left)
+	}
+	l.Must(errors.Join(conn.Echo(4<<20), conn.Conn.(*net.TCPConn).SetLinger(0), conn.Close()))
+	l.Eventually("the RST ends the connection at both ends", func() error {
+		if left, open := timeout(), b.Run("ss", "-Htn", "state", "established"); left > 10 || open != "" {
+			return fmt.Errorf("conntrack keeps it for %d s, and the server has: %s", left, open)
+		}
+		return nil
+	})
+}
+
+func TestFastPathFollowsTheNode(t *testing.T) {
+	t.Parallel()
+	l, a, b := fastLab(t, lab.Options{})
+	n1, n2 := l.Nodes[0], l.Nodes[1]
+	bystander := n2.AddPod("bystander")
+	n2.WaitFastPath(2)
+
+	// A frame that the bridge floods teaches nothing about where its pod is.
+	for _, to := range []*lab.Pod{b, bystander} {
+		n2.Sh("bridge link set dev %s learning off", fastPort(to))
+		_, _ = n2.Try("bridge", "fdb", "del", to.Link("eth0").Attrs().HardwareAddr.String(), "dev", fastPort(to), "master")
+		fastCarries(n2, 80, fastTrips(newUDPFlow(a, to.IP(lab.V4), lab.Port).trip), fastPackets("vxlan"))
+	}
+	bystander.Remove()
+	n2.WaitFastPath(1)
+
+	conn := fastConnect(a, b.IP(lab.V4), lab.Port)
+	trips := fastTrips(func() error { return conn.Echo(3000) })
+	for _, change := range []string{"ip link del k3snet.1", "ip link set eth0 mtu 1400", "echo 0 >/proc/sys/" + beLiberal} {
+		fastCarries(n1, 40, trips, fastPackets("vxlan"), "encapsulated_total")
+		n1.Sh("%s", change)
+		n2.Sh("%s", change)
+		l.Must(conn.Echo(1 << 20))
+	}
+	wantConntrackSettings(n1, "1 1")
+
+	n1.Sh("ip xfrm policy add src 192.0.2.1 dst 192.0.2.2 dir out action block")
+	wantFastPathStatus(n1, "IPsec")
+	before := fastMetric(n1, "decapsulated_total")
+	fastCarries(n1, 40, trips, fastPackets("vxlan"))
+	if opened := fastMetric(n1, "decapsulated_total") - before; opened > 0 {
+		t.Errorf("beside an IPsec policy, %v packets skipped the VXLAN device", opened)
+	}
+}
+
+func TestBigTCP(t *testing.T) {
+	t.Parallel()
+	l, a, b := fastLab(t, lab.Options{Stack: lab.Dual, Nodes: 3, Args: []string{"--big-tcp"}})
+	n1 := l.Nodes[0]
+	if n1.Link("k3snet.1").Attrs().TSOMaxSize <= 1<<16 {
+		lab.KernelLacks(t, "BIG TCP in tunnels")
+	}
+	for _, f := range l.Families() {
+		for _, to := range []*lab.Pod{b, l.Nodes[2].Pod()} {
+			l.Must(a.Bulk(to.IP(f), 8<<20))
+		}
+	}
+	wantSize := func(want uint32) {
+		t.Helper()
+		for _, name := range []string{"eth0", "k3snet.1", "k3snet6.1"} {
+			l.Eventually(name+" has its GSO limits", func() error {
+				if link := n1.Link(name).Attrs(); link.GSOMaxSize != want || link.GROIPv4MaxSize != want {
+					return fmt.Errorf("they are %d and %d, want %d", link.GSOMaxSize, link.GROIPv4MaxSize, want)
+				}
+				return nil
+			})
+		}
+	}
+	wantSize(192 << 10)
+	n1.RestartDaemon("--big-tcp=false")
+	wantSize(64 << 10)
+	l.CheckTraffic()
+}
