@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
-	"strings"
 
 	"github.com/vishvananda/netlink"
 
@@ -126,7 +125,7 @@ func (d *daemon) keptMACs(self *cluster.Node) (macs [2]cluster.MAC) {
 
 // carriesPods tells the links that can never be the uplink.
 func (d *daemon) carriesPods(a *netlink.LinkAttrs) bool {
-	return a.Name == d.cfg.Bridge || plan.IsTunnel(a.Name) || plan.IsTunnel(a.Alias) || strings.HasPrefix(a.Name, "flannel")
+	return plan.CarriesPods(d.cfg.Bridge, a.Name, a.Alias)
 }
 
 func (d *daemon) reportSource(view cluster.View) {

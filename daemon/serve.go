@@ -33,6 +33,15 @@ func (d *daemon) socketHandler() http.Handler {
 		w.Header().Set("Content-Type", "application/json")
 		_ = json.NewEncoder(w).Encode(d.status())
 	})
+	mux.HandleFunc("GET /config", func(w http.ResponseWriter, _ *http.Request) {
+		cfg := *d.cfg
+		cfg.WireGuard.PSK = ""
+		text, err := cfg.Marshal()
+		if err != nil {
+			answer(w, []string{err.Error()})
+		}
+		_, _ = w.Write(text)
+	})
 	return mux
 }
 

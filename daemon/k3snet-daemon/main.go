@@ -49,7 +49,9 @@ func main() {
 	if err == nil || errors.Is(err, errAnswered) {
 		return
 	}
-	fmt.Fprintln(os.Stderr, "k3snet-daemon:", err)
+	if !errors.Is(err, errReported) {
+		fmt.Fprintln(os.Stderr, "k3snet-daemon:", err)
+	}
 	if _, usage := errors.AsType[usageError](err); usage || errors.Is(err, plan.ErrMisconfigured) {
 		os.Exit(2)
 	}
@@ -69,6 +71,8 @@ func rootCommand() *cobra.Command {
 	root.SetFlagErrorFunc(func(_ *cobra.Command, err error) error { return usageError{err} })
 	cobra.EnableCommandSorting = false
 	root.AddCommand(
+		statusCommand(),
+		doctorCommand(),
 		routesCommand(),
 		smokeTestCommand(),
 		installCommand(),

@@ -20,7 +20,7 @@ var acceptChain = ownChain{table: "filter", parent: "FORWARD", name: "K3SNET-FOR
 func (f *Firewall) AcceptForward(p *plan.Plan) error {
 	rules := []xtRule{
 		{fmt.Sprintf("-i %q -j ACCEPT", f.cfg.Bridge), fmt.Sprintf("from pods [k3snet %08x]", crc32.ChecksumIEEE([]byte(f.cfg.Bridge)))},
-		{fmt.Sprintf("-m mark --mark %#[1]x/%#[1]x -j ACCEPT", forwardMark), "to pods [k3snet]"},
+		{fmt.Sprintf("-m mark --mark %#[1]x/%#[1]x -j ACCEPT", ForwardMark), "to pods [k3snet]"},
 	}
 	var errs []error
 	for _, t := range tools {

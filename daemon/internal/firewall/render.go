@@ -88,7 +88,7 @@ func (r rule) expressions() (out []expr.Any) {
 	switch r.action {
 	case mark:
 		add(meta(expr.MetaKeyMARK),
-			&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: word(^uint32(forwardMark)), Xor: word(forwardMark)},
+			&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: word(^uint32(ForwardMark)), Xor: word(ForwardMark)},
 			&expr.Meta{Key: expr.MetaKeyMARK, SourceRegister: true, Register: 1})
 		fallthrough
 	case pass:
@@ -145,7 +145,7 @@ func (r rule) arguments() string {
 		pass:             "-j RETURN",
 		drop:             "-j DROP",
 		untrack:          "-j CT --notrack",
-		mark:             fmt.Sprintf("-j MARK --or-mark %#x", forwardMark),
+		mark:             fmt.Sprintf("-j MARK --or-mark %#x", ForwardMark),
 		record:           "-j SET --add-set " + ipsetName(setID{refusedSet, r.family}) + " src --exist",
 		masquerade:       "-j MASQUERADE",
 		masqueradeRandom: "-j MASQUERADE --random-fully",

@@ -16,9 +16,9 @@ import (
 	"k3snet.io/k3snet/pkg/config"
 )
 
-// forwardMark tells iptables' FORWARD chain which packets to accept. kube-proxy,
+// ForwardMark tells iptables' FORWARD chain which packets to accept. kube-proxy,
 // portmap, kube-router, Calico, Cilium and Tailscale use other bits.
-const forwardMark = 0x1000
+const ForwardMark = 0x1000
 
 // The kinds of drop that are counted.
 const (

@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 
 	"k3snet.io/k3snet/daemon/internal/cluster"
 )
@@ -91,4 +92,9 @@ func (h Hop) TunnelGateway() netip.Addr {
 	}
 	m := h.MAC
 	return netip.AddrFrom16([16]byte{0xfe, 0x80, 8: m[0] ^ 2, m[1], m[2], 0xff, 0xfe, m[3], m[4], m[5]})
+}
+
+// CarriesPods tells, by name and alias, the links that can never be the uplink.
+func CarriesPods(bridge, name, alias string) bool {
+	return name == bridge || IsTunnel(name) || IsTunnel(alias) || strings.HasPrefix(name, "flannel")
 }

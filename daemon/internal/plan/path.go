@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"k3snet.io/k3snet/daemon/internal/cluster"
 	"k3snet.io/k3snet/pkg/config"
@@ -42,10 +43,13 @@ func (pl *planner) choose(peer *cluster.Offer, cidr netip.Prefix) (best Hop, pro
 	case problem != "":
 		return best, problem
 	case pl.plan.Encrypted():
-		return best, fmt.Sprintf("its backend is %s, and this node requires WireGuard", peer.Paths[0])
+		return best, fmt.Sprintf("its backend %s disagrees with this node's: this node requires WireGuard", peer.Paths[0])
 	}
 	return best, fmt.Sprintf("its backend disagrees with this node's: it accepts %q, this node %q", peer.Paths, own.Paths)
 }
+
+// Disagrees reports whether a Peer's Problem is that the nodes' settings differ.
+func Disagrees(problem string) bool { return strings.Contains(problem, " disagrees with this node's") }
 
 func (pl *planner) hop(path cluster.Path, peer *cluster.Offer, cidr netip.Prefix) (h Hop, problem string) {
 	h = Hop{CIDR: cidr, Path: path}

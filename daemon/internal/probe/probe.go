@@ -51,17 +51,28 @@ func (p *Prober) SetPlan(pl *plan.Plan) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, f := range cluster.Families {
-		if p.sockets[f] != nil || !pl.Range(f).IsValid() && !pl.Offer.Local[f].IsValid() {
+		if !pl.Range(f).IsValid() && !pl.Offer.Local[f].IsValid() {
 			continue
 		}
-		s, err := open(f, true)
-		if err != nil {
+		if err := p.listen(f); err != nil {
 			return err
 		}
-		p.sockets[f] = s
-		go s.receive(p.received)
 	}
 	p.plan = pl
+	return nil
+}
+
+// listen opens a family's socket, once.
+func (p *Prober) listen(f cluster.Family) error {
+	if p.sockets[f] != nil {
+		return nil
+	}
+	s, err := open(f, true)
+	if err != nil {
+		return err
+	}
+	p.sockets[f] = s
+	go s.receive(p.received)
 	return nil
 }
 

@@ -1,0 +1,151 @@
+// Package doctor looks for what is wrong with a node's pod network, and says
+// how to mend it. It changes nothing, and needs no running daemon.
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"unicode"
+
+	"k3snet.io/k3snet/pkg/config"
+)
+
+// The results of a check.
+const (
+	Passed = "ok"
+	Failed = "failed"
+	// NotRun: doctor lacks the rights or the facts.
+	NotRun = "not-run"
+	// NotApplicable: the fault cannot occur with this configuration.
+	NotApplicable = "not-applicable"
+)
+
+// Report is what doctor found. Fields and checks are only ever added.
+type Report struct {
+	Node string `json:"node"`
+	// OK is false if a check failed.
+	OK     bool     `json:"ok"`
+	Checks []Result `json:"checks"`
+}
+
+// Result is one check's.
+type Result struct {
+	Name   string `json:"name"`
+	Result string `json:"result"`
+	// Reason says why the check was not run, or not all of it.
+	Reason   string    `json:"reason,omitempty"`
+	Findings []Finding `json:"findings,omitempty"`
+}
+
+// Finding is one fault.
+type Finding struct {
+	Cause string `json:"cause"`
+	Fix   string `json:"fix"`
+}
+
+// A check returns its findings, and an error if it could not look everywhere.
+type check struct {
+	name string
+	run  func(context.Context, *facts) ([]Finding, error)
+}
+
+var errNotApplicable = errors.New("not applicable")
+
+// checks go from causes to symptoms, so the first failure is the place to start.
+var checks = []check{
+	{"daemon", checkDaemon},
+	{"kernel-features", checkKernel},
+	{"ip-forwarding", checkForwarding},
+	{"rbac", checkRBAC},
+	{"conditions", checkConditions},
+	{"plugin-binary", checkPlugin},
+	{"conflist", checkConflist},
+	{"pod-addresses", checkAddresses},
+	{"duplicate-addresses", checkDuplicates},
+	{"backend-agreement", checkAgreement},
+	{"skipped-peers", checkSkipped},
+	{"forward-accept", checkForwardAccept},
+	{"foreign-firewall", checkForeignFirewall},
+	{"peer-filter", checkPeerFilter},
+	{"peers-up", checkPeersUp},
+	{"tunnel-port", checkTunnelPort},
+	{"pod-routes", checkPodRoutes},
+	{"path-mtu", checkPathMTU},
+	{"network-policies", checkPolicies},
+}
+
+// Run does every check. A running daemon's settings count in place of cfg,
+// except that cfg's kubeconfig, if it has one, is used to read from the API.
+func Run(ctx context.Context, cfg config.Config) Report {
+	f := gather(ctx, cfg)
+	report := Report{Node: f.status.Node.Name, OK: true}
+	for _, c := range checks {
+		var findings []Finding
+		err := errNotApplicable
+		if f.cfg.Mode != config.ModeDisabled {
+			findings, err = c.run(ctx, f)
+		}
+		r := Result{Name: c.name, Result: Passed, Findings: findings}
+		if errors.Is(err, errNotApplicable) {
+			r.Result = NotApplicable
+		} else if err != nil {
+			r.Result, r.Reason = NotRun, err.Error()
+		}
+		if len(findings) > 0 {
+			r.Result, report.OK = Failed, false
+		}
+		report.Checks = append(report.Checks, r)
+	}
+	return report
+}
+
+// Print writes the failures, what was not run, and a count.
+func (r Report) Print(w io.Writer) error {
+	const most = 5
+	var b strings.Builder
+	count := map[string]int{}
+	var reasons []string
+	notRun := map[string][]string{}
+	for _, c := range r.Checks {
+		count[c.Result]++
+		if c.Result == NotRun {
+			if notRun[c.Reason] == nil {
+				reasons = append(reasons, c.Reason)
+			}
+			notRun[c.Reason] = append(notRun[c.Reason], c.Name)
+		}
+		if c.Result != Failed {
+			continue
+		}
+		fmt.Fprintf(&b, "FAILED %s\n", c.Name)
+		for _, f := range c.Findings[:min(most, len(c.Findings))] {
+			fmt.Fprintf(&b, "  cause: %s\n  fix:   %s\n", plain(f.Cause), plain(f.Fix))
+		}
+		if more := len(c.Findings) - most; more > 0 {
+			fmt.Fprintf(&b, "  and %d more; -o json lists all\n", more)
+		}
+	}
+	for _, reason := range reasons {
+		fmt.Fprintf(&b, "not run: %s: %s\n", strings.Join(notRun[reason], ", "), plain(reason))
+	}
+	if r.OK {
+		fmt.Fprintf(&b, "No problems found. Checks passed: %d, not run: %d.\n", count[Passed], count[NotRun])
+	} else {
+		fmt.Fprintf(&b, "Checks failed: %d, passed: %d, not run: %d.\n", count[Failed], count[Passed], count[NotRun])
+	}
+	_, err := io.WriteString(w, b.String())
+	return err
+}
+
+// plain keeps text from the API or a pod from steering the terminal.
+func plain(s string) string {
+	return strings.Map(func(r rune) rune {
+		if !unicode.IsGraphic(r) {
+			return ' '
+		}
+		return r
+	}, s)
+}
