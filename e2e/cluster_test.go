@@ -31,7 +31,7 @@ func TestCluster(t *testing.T) {
 	} {
 		t.Run(run.proxy, func(t *testing.T) {
 			c := lab.NewCluster(t, lab.ClusterOptions{Nodes: 2, Stack: lab.Dual, ProxyMode: run.proxy, NoIPTables: []string{"n2"}})
-			c.Nodes[1].Sh("iptables-%s -w -P FORWARD DROP; ip6tables-%[1]s -w -P FORWARD DROP", run.dropWith)
+			dropForwarded(c.Nodes[1], run.dropWith)
 			for _, n := range c.Nodes {
 				for _, key := range []string{"ipv4/ip_forward", "ipv6/conf/all/forwarding", "bridge/bridge-nf-call-iptables", "bridge/bridge-nf-call-ip6tables"} {
 					if n.Sysctl("net/"+key) != "0" {
@@ -60,6 +60,41 @@ func TestCluster(t *testing.T) {
 			checkClusterUninstall(t, c, before)
 		})
 	}
+}
+
+func dropForwarded(n *lab.Node, flavour string) {
+	n.Sh("iptables-%s -w -P FORWARD DROP; ip6tables-%[1]s -w -P FORWARD DROP", flavour)
+}
+
+// TestClusterByHelm takes the choices that the manifest does not: another
+// namespace, no kube-proxy, and WireGuard with a preshared key.
+func TestClusterByHelm(t *testing.T) {
+	c := lab.NewCluster(t, lab.ClusterOptions{Nodes: 2, ProxyMode: "none"})
+	helm := func(args ...string) {
+		_, err := c.API.Exec(lab.Cmd{Args: append([]string{"helm", "--namespace=net"}, args...), Env: c.AdminEnv()})
+		c.Must(err)
+	}
+	before := clusterState(c)
+	c.Kubectl("create", "namespace", "net")
+	c.Kubectl("create", "secret", "generic", "psk", "-n", "net", "--from-literal=psk="+strings.Repeat("A", 42)+"E=")
+	helm("install", "network", lab.Root()+"/conf/chart", "--set", "kubeAPIURL="+c.API.URL(),
+		"--set", "config.backend=wireguard,config.clusterCIDRs={10.42.0.0/16},wireguard.pskSecret=psk")
+	a, b := c.CreatePod(c.Nodes[0], "a"), c.CreatePod(c.Nodes[1], "b")
+	c.WaitRollout("net", "k3snet")
+	a.Wait()
+	b.Wait()
+	a.WaitReach(b.IP(lab.V4))
+	c.Must(a.Bulk(b.IP(lab.V4), 1<<20))
+	if device, err := a.Node.RouteDevice(b.IP(lab.V4)); device != "k3snet-wg" {
+		t.Errorf("pod traffic goes by %q: %v", device, err)
+	}
+	out, _ := c.Command("uninstall", "cluster")
+	wantPrinted(t, out.Stderr, "give --namespace")
+	out, err := c.Command("uninstall", "cluster", "--namespace=net", "--force")
+	c.Must(err)
+	wantPrinted(t, out.Stdout, "helm uninstall")
+	helm("uninstall", "network")
+	c.Must(clusterState(c).Equal(before))
 }
 
 func wantPrinted(t *testing.T, text string, patterns ...string) {
@@ -253,6 +288,7 @@ func firstSecondsRate(l *lab.Lab, from, to *lab.Host) float64 {
 // there and the daemon is not.
 func checkRebootOfKubelet(_ *testing.T, s *clusterScene) {
 	s.Reboot(s.Nodes[1])
+	dropForwarded(s.Nodes[1], "nft")
 	fresh := s.CreatePod(s.Nodes[1], "fresh")
 	fresh.Wait()
 	s.wait()
@@ -321,10 +357,10 @@ func checkSmokeTestFailures(t *testing.T, s *clusterScene) {
 }
 
 // clusterState leaves out what Kubernetes itself keeps, and forwarding, which
-// stays on.
+// stays on, as does the accept_ra that keeps a forwarding host's IPv6 route.
 func clusterState(c *lab.Cluster) (state lab.Snapshot) {
 	for _, n := range c.Nodes {
-		lines := n.Snapshot().Without(`KUBE-|^nft table ip6? kube-proxy|^file /(var/lib|run)/(kubelet|containerd|lab|mount)/|^sysctl .*forward`)
+		lines := n.Snapshot().Without(`KUBE-|^nft table ip6? kube-proxy|^file /(var/lib|run)/(kubelet|containerd|lab|mount)/|^sysctl .*(forward|accept_ra)`)
 		for _, dir := range strings.Fields(n.Sh(`find /run /var/lib /etc/cni /opt/cni -maxdepth 4 \( -name kubelet -o -name containerd \) -prune -o \( -name '*k3snet*' -o -name flannel -o -name cbr0 \) -print`)) {
 			lines = append(lines, "path "+dir)
 		}
@@ -354,7 +390,12 @@ func checkClusterUninstall(t *testing.T, c *lab.Cluster, before lab.Snapshot) {
 	wantPrinted(t, out.Stdout, `(?s)n1:.*/opt/cni/bin/k3snet.*n2:.*05-k3snet.conflist`)
 	c.Must(clusterState(c).Without("^pod/").Equal(installed))
 
+	// A pod that the API does not know of stops the run halfway.
 	c.DeletePods()
+	unknown := c.Nodes[1].AddPod("unknown")
+	out, _ = c.Command("uninstall", "cluster")
+	wantPrinted(t, out.Stdout+out.Stderr, "n1: clean", "n2: FAILED: .*pods are running", "Run this again")
+	unknown.Remove()
 	out, err = c.Command("uninstall", "cluster")
 	c.Must(err)
 	wantPrinted(t, out.Stdout, "n1: clean", "n2: clean", "forwarding stays on")

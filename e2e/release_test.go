@@ -65,7 +65,7 @@ func TestRelease(t *testing.T) {
 	var machines []*lab.Systemd
 	var before []lab.Snapshot
 	state := func(n *lab.Node) lab.Snapshot {
-		return n.Snapshot().Without(`^file /run/(systemd|lab|mount)/|^file /etc/machine-id|^sysctl .*forward`)
+		return n.Snapshot().Without(`^file /run/(systemd|lab|mount)/|^file /etc/machine-id|^sysctl .*(forward|accept_ra)`)
 	}
 	for i, n := range l.Nodes {
 		n.WriteFile("/etc/k3snet/kubeconfig", kubeconfig)

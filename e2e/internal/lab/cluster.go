@@ -26,6 +26,7 @@ type ClusterOptions struct {
 	Nodes int
 	Stack Stack
 	// ProxyMode is kube-proxy's: "iptables" (the default) or "nftables".
+	// With "none" it does not run.
 	ProxyMode string
 	// NoIPTables names nodes on which the runtime and the plugin find neither
 	// iptables nor nft. kube-proxy, as if from its image, still does.
@@ -91,6 +92,9 @@ func (c *Cluster) waitKubelet(n *Node) {
 		}
 		if c.API.GetNode(n.Name).Status.NodeInfo.KubeletVersion == "" {
 			return fmt.Errorf("the kubelet has not reported")
+		}
+		if c.options.ProxyMode == "none" {
+			return nil
 		}
 		_, err := n.Get("http://127.0.0.1:10256/livez")
 		return err

@@ -58,5 +58,7 @@ func (c *Cluster) startNode(n *Node) {
 	c.inits[n] = n.startInit("kubelet", "NODE_IP="+strings.Join(addrs, ","),
 		"NODE_KUBECONFIG="+c.API.Kubeconfig("system:node:"+n.Name),
 		fmt.Sprint("HIDE_IPTABLES=", slices.Contains(c.options.NoIPTables, n.Name)))
-	n.Start(Cmd{Args: []string{"kube-proxy", "--config=/run/lab/proxy.yaml"}})
+	if c.options.ProxyMode != "none" {
+		n.Start(Cmd{Args: []string{"kube-proxy", "--config=/run/lab/proxy.yaml"}})
+	}
 }

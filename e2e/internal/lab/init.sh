@@ -55,10 +55,10 @@ if [ "$HIDE_IPTABLES" = true ]; then
 fi
 mount --make-rshared /
 
-containerd --config /run/lab/containerd.toml --log-level warn &
+containerd --config /run/lab/containerd.toml 2>&1 | grep --line-buffered -v 'level=\(info\|warn\)' &
 until [ -S /run/containerd/containerd.sock ]; do
 	kill -0 $!
 	sleep 0.1
 done
-kubelet --config /run/lab/kubelet.yaml --kubeconfig "$NODE_KUBECONFIG" --node-ip "$NODE_IP" &
+kubelet --config /run/lab/kubelet.yaml --kubeconfig "$NODE_KUBECONFIG" --node-ip "$NODE_IP" 2>&1 | grep --line-buffered -v ^I &
 wait $!
