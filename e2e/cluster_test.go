@@ -322,7 +322,7 @@ func checkDaemonToken(t *testing.T, s *clusterScene) {
 		{"n1", `{"status": {"conditions": [{"type": "Ready", "status": "False"}]}}`, "only the condition"},
 		{"n1", `{"status": {"conditions": [{"type": "Ready", "$patch": "delete"}]}}`, "only the condition"},
 	} {
-		_, err := s.TryKubectl("", "--token="+strings.TrimSpace(token), "patch", "node", c.node, "--subresource=status", "--dry-run=server", "-p", c.patch)
+		err := s.API.PatchAs(strings.TrimSpace(token), "/api/v1/nodes/"+c.node+"/status?dryRun=All", c.patch)
 		if (err == nil) != (c.refusal == "") || err != nil && !strings.Contains(err.Error(), c.refusal) {
 			t.Errorf("%s on %s: got %v, want the refusal %q", c.patch, c.node, err, c.refusal)
 		}

@@ -148,8 +148,7 @@ func checkImagePush(t *testing.T, sh func(string) string) {
 		t.Fatal(err)
 	}
 	out := sh(`mkdir -p clone/.tools/debs; ln -s "$DEBS" clone/.tools/debs/
-		DOCKER_CONFIG=$PWD HOME=$PWD GOPATH=$(go env GOPATH) GOCACHE=$(go env GOCACHE) GOENV=$(go env GOENV) \
-		make -C clone image IMAGEFLAGS=-fetch=false PUSH=1 IMAGE=` + tag.String())
+		echo {} >config.json; DOCKER_CONFIG=$PWD make -C clone image IMAGEFLAGS=-fetch=false PUSH=1 IMAGE=` + tag.String())
 	pushed, err := remote.Get(tag, remote.WithPlatform(v1.Platform{OS: "linux", Architecture: runtime.GOARCH}))
 	if err != nil {
 		t.Fatal(err)

@@ -116,6 +116,7 @@ spec:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             {{- if $tun }}
             - {name: tun, mountPath: /dev/net/tun}
+            - {name: wireguard-sockets, mountPath: /var/run/wireguard}
             {{- end }}
             {{- if .Values.wireguard.pskSecret }}
             - {name: psk, mountPath: /etc/k3snet-wireguard, readOnly: true}
@@ -136,6 +137,8 @@ spec:
         {{- if $tun }}
         - name: tun
           hostPath: {path: /dev/net/tun, type: CharDevice}
+        - name: wireguard-sockets
+          emptyDir: {medium: Memory}
         {{- end }}
         {{- with .Values.wireguard.pskSecret }}
         - name: psk

@@ -270,6 +270,8 @@ func (b *builder) forwarding(masqueraded bool) {
 	}
 	// What leaves the bridge is accepted by its interface and needs no mark.
 	b.add(forward, rule{why: "accepted by interface", in: b.cfg.Bridge})
+	// A NodePort's backend may be on another node, and answers through this one.
+	b.add(forward, rule{why: "replies from pods", connection: established, src: podsSet, action: mark})
 	if b.cfg.Backend == config.BackendExternal {
 		b.add(forward, rule{why: "the network routes to pods", dst: podsSet, action: mark})
 		return

@@ -222,6 +222,13 @@ func (a *API) Request(method, path string, body, out any) {
 	a.Lab.Must(a.TryRequest(method, path, body, out))
 }
 
+type strategicPatch struct{ json.RawMessage }
+
+// PatchAs sends a strategic merge patch with a token of the caller's.
+func (a *API) PatchAs(token, path, patch string) error {
+	return a.send(token, "PATCH", path, strategicPatch{json.RawMessage(patch)}, nil)
+}
+
 func (a *API) send(user, method, path string, body, out any) (err error) {
 	var data []byte
 	if text, ok := body.(string); ok {
@@ -237,7 +244,9 @@ func (a *API) send(user, method, path string, body, out any) (err error) {
 	}
 	req.Header.Set("Authorization", "Bearer "+user)
 	req.Header.Set("Content-Type", "application/json")
-	if method == "PATCH" {
+	if _, ok := body.(strategicPatch); ok {
+		req.Header.Set("Content-Type", "application/strategic-merge-patch+json")
+	} else if method == "PATCH" {
 		req.Header.Set("Content-Type", "application/merge-patch+json")
 	}
 	resp, err := a.client.Do(req)

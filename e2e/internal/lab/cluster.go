@@ -185,7 +185,7 @@ func (c *Cluster) WaitRollout(namespace, name string) {
 
 // DaemonLog returns the logs of k3snet's pods on a node, while the kubelet keeps them.
 func (c *Cluster) DaemonLog(n *Node) string {
-	files, _ := filepath.Glob(n.Path("/var/log/pods/kube-system_k3snet-*/*/*.log"))
+	files, _ := filepath.Glob(n.Path("/var/log/pods/*_k3snet-*/*/*.log"))
 	var log strings.Builder
 	for _, file := range files {
 		data, _ := os.ReadFile(file)
