@@ -53,7 +53,6 @@ func TestChangingBackend(t *testing.T) {
 			t.Parallel()
 			l := changeLab(t, pair[0])
 			for _, to := range []backendCase{pair[1], pair[0]} {
-				t.Logf("changing to %s", to.name)
 				l.WaitMesh()
 				var conns []*lab.Conn
 				for _, f := range l.Families() {
@@ -62,9 +61,10 @@ func TestChangingBackend(t *testing.T) {
 					conns = append(conns, conn)
 				}
 				// The pods and connections from before go on, half way and at the end.
-				for _, n := range l.Nodes {
-					n.RestartDaemon(to.args(lab.Dual)...)
-					waitAgreed(l)
+				for i, link := range []string{sharedLink(pair[0], pair[1]), to.link} {
+					l.Nodes[i].RestartDaemon(to.args(lab.Dual)...)
+					l.Eventually("both take "+link, bothRouteBy(l.Nodes[0], l.Nodes[1], link))
+					l.WaitMesh()
 					for _, f := range l.Families() {
 						a, b := l.Nodes[0].Pod(), l.Nodes[1].Pod()
 						l.Must(a.SeenAs(b.IP(f), a.IP(f)))
@@ -78,19 +78,23 @@ func TestChangingBackend(t *testing.T) {
 					n.RemovePods()
 				}
 				for i, want := range fresh[to.name] {
-					l.Eventually("the state is that of a fresh start", func() error { return backendState(l.Nodes[i]).Equal(want) })
+					l.Eventually("the state is that of a fresh start on "+to.name, func() error { return backendState(l.Nodes[i]).Equal(want) })
 				}
 			}
 		})
 	}
 }
 
-// waitAgreed waits out the moment in which one node has changed and the other
-// has not heard of it: one ping may pass before the old path is taken away.
-func waitAgreed(l *lab.Lab) {
-	l.T.Helper()
-	l.WaitMesh()
-	l.WaitMesh()
+// sharedLink is the path between two nodes on different backends.
+func sharedLink(a, b backendCase) string {
+	either := func(name string) bool { return a.name == name || b.name == name }
+	switch {
+	case a.link == byWireGuard && b.link == byWireGuard:
+		return byWireGuard
+	case either("host-gw") || either("external"):
+		return byUplink
+	}
+	return byVXLAN
 }
 
 func TestRunningPodsSurviveAChangeOfMTU(t *testing.T) {
@@ -115,6 +119,9 @@ func TestRunningPodsSurviveAChangeOfMTU(t *testing.T) {
 					for _, to := range pods {
 						if from != to {
 							l.Must(from.Bulk(to.IP(f), 256<<10))
+						}
+						// A bridge cannot tell a sender that its frame is too large for a port.
+						if from.Node != to.Node {
 							// UDP has no MSS to agree on. The first may be spent on learning the path's MTU.
 							l.Eventually(from.Name+" sends a large datagram to "+to.Name, func() error { return from.Datagram(to.IP(f), 4000) })
 						}

@@ -121,12 +121,21 @@ func TestFollowsNodesThatChange(t *testing.T) {
 
 func TestFollowsItsOwnAddress(t *testing.T) {
 	eachBackend(t, []backendCase{caseVXLAN, caseHostGW, caseWireGuard}, []lab.Stack{lab.IPv4}, func(t *testing.T, b backendCase, stack lab.Stack) {
-		l := lab.New(t, lab.Options{Nodes: 2, API: true, Args: b.args(stack)})
-		n2 := l.Nodes[1]
+		// With the API it also has to notice that its connection died with the address.
+		l := lab.New(t, lab.Options{Nodes: 2, API: b.name == "vxlan", NoDaemon: true, Unlisted: true, Args: b.args(stack)})
+		for _, n := range l.Nodes {
+			n.GiveWireGuardKey()
+			n.Register()
+		}
+		l.StartDaemons()
 		l.WaitMesh()
-		n2.Renumber("192.168.77.99/24")
-		l.API.PatchNode("n2/status", `{"status": {"addresses": [{"type": "InternalIP", "address": "192.168.77.99"}]}}`)
-		checkPublished(l, n2, b.name)
+		l.Nodes[1].Renumber("192.168.77.99/24")
+		if l.API != nil {
+			l.API.PatchNode("n2/status", `{"status": {"addresses": [{"type": "InternalIP", "address": "192.168.77.99"}]}}`)
+			checkPublished(l, l.Nodes[1], b.name)
+		} else {
+			l.WriteNodesFile()
+		}
 		l.CheckTraffic()
 	})
 }

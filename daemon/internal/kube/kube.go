@@ -15,8 +15,10 @@ import (
 	"net/url"
 	"os"
 	"strings"
+	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 )
@@ -91,6 +93,12 @@ func newClient(cfg *rest.Config) (*Client, error) {
 	cfg.Dial = (&net.Dialer{
 		Timeout:         3 * time.Second,
 		KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 3 * time.Second, Interval: time.Second, Count: 7},
+		// Keepalives pause while data is unacknowledged, as it stays for good
+		// once this node has changed its address.
+		Control: func(_, _ string, c syscall.RawConn) (err error) {
+			failed := c.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, 10_000) })
+			return errors.Join(failed, err)
+		},
 	}).DialContext
 	base, _, err := rest.DefaultServerUrlFor(cfg)
 	if err != nil {
