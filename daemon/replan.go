@@ -21,7 +21,8 @@ import (
 func (d *daemon) replan(w work) error {
 	view := d.store.View()
 	d.reportSource(view)
-	if w&readHost != 0 {
+	// The Nodes may arrive before the first pass that asks for the host.
+	if w&readHost != 0 || d.host.Links == nil {
 		host, err := underlay.Read(d.links, d.conn, d.cfg.Node.InterfaceCanReach, d.carriesPods)
 		if err != nil {
 			d.step(readHost, health.Uplink, err, degraded, "")

@@ -18,6 +18,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"k3snet.io/k3snet/daemon"
+	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	build "k3snet.io/k3snet/daemon/internal/version"
 	"k3snet.io/k3snet/pkg/config"
@@ -52,7 +53,7 @@ func main() {
 	if !errors.Is(err, errReported) {
 		fmt.Fprintln(os.Stderr, "k3snet-daemon:", err)
 	}
-	if _, usage := errors.AsType[usageError](err); usage || errors.Is(err, plan.ErrMisconfigured) {
+	if _, usage := errors.AsType[usageError](err); usage || errors.Is(err, plan.ErrMisconfigured) || errors.Is(err, kube.ErrNoCluster) {
 		os.Exit(2)
 	}
 	os.Exit(1)

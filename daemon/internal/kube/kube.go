@@ -32,6 +32,9 @@ const (
 
 const requestTimeout = 30 * time.Second
 
+// ErrNoCluster means that nothing says where the Nodes are.
+var ErrNoCluster = errors.New("not running in a Kubernetes pod: give --kubeconfig, or --nodes-file to run without Kubernetes")
+
 // Client talks to one API server.
 type Client struct {
 	http *http.Client
@@ -54,7 +57,7 @@ func Connect(kubeconfig, apiURL string) (*Client, error) {
 	case errors.Is(err, rest.ErrNotInCluster) && apiURL != "":
 		cfg = &rest.Config{}
 	case errors.Is(err, rest.ErrNotInCluster):
-		return nil, errors.New("not running in a Kubernetes pod: give --kubeconfig, or --nodes-file to run without Kubernetes")
+		return nil, ErrNoCluster
 	case err != nil:
 		return nil, fmt.Errorf("reading the in-cluster credentials: %w", err)
 	}
