@@ -63,10 +63,10 @@ func madeUpNode(i int) *corev1.Node {
 
 // waitRoutes returns when the node had routes to count made-up peers. Until
 // then it reads only the kernel's tally, which takes little from the daemon.
-func (b *bench) waitRoutes(n *lab.Node, count int) (at time.Time) {
+func (b *bench) waitRoutes(n *lab.Node, daemon *lab.Process, count int) (at time.Time) {
 	start := time.Now()
 	n.Must(func() error {
-		for time.Since(start) < 2*lab.Patience {
+		for daemon.Running() && time.Since(start) < 2*lab.Patience {
 			stat, err := os.ReadFile("/proc/thread-self/net/fib_triestat")
 			if err != nil {
 				return err
@@ -74,13 +74,15 @@ func (b *bench) waitRoutes(n *lab.Node, count int) (at time.Time) {
 			at = time.Now()
 			if _, table, _ := strings.Cut(string(stat), "Main:"); int(field(table, "Prefixes:")) >= count {
 				have := 0
-				err := netlink.RouteListFilteredIter(netlink.FAMILY_V4, nil, 0, func(r netlink.Route) bool {
+				err := netlink.RouteListFilteredIter(netlink.FAMILY_V4, &netlink.Route{}, 0, func(r netlink.Route) bool {
 					if a, ok := netip.AddrFromSlice(r.Dst.IP.To4()); ok && peerRanges.Contains(a) {
 						have++
 					}
 					return true
 				})
-				if have >= count || err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+				if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+					return err
+				} else if have >= count {
 					return nil
 				}
 			}
@@ -100,7 +102,7 @@ func (b *bench) coldStart(c contender, peers int) (*lab.Process, time.Duration) 
 	case ours:
 		start := time.Now()
 		p := c.LaunchDaemon()
-		return p, b.waitRoutes(c.Node, peers).Sub(start)
+		return p, b.waitRoutes(c.Node, p, peers).Sub(start)
 	case theirs:
 		c.PrepareForFlannel(b.flannel)
 		c.WriteFile("/etc/kube-flannel/net-conf.json", `{"Network": "10.0.0.0/8", "Backend": {"Type": "vxlan"}}`)
@@ -108,7 +110,7 @@ func (b *bench) coldStart(c contender, peers int) (*lab.Process, time.Duration) 
 		cmd.Env = []string{"NODE_NAME=" + c.Name}
 		start := time.Now()
 		p := c.Start(cmd)
-		return p, b.waitRoutes(c.Node, peers).Sub(start)
+		return p, b.waitRoutes(c.Node, p, peers).Sub(start)
 	}
 	var list corev1.NodeList
 	l.API.Request("GET", "/api/v1/nodes?limit=1", nil, &list)
@@ -130,6 +132,8 @@ func benchNodes(b *bench) {
 	l.API.Kubeconfig("admin") // so that nobody waits for the server to be emptied
 	contenders := []contender{{l.Nodes[0], ours}, {l.AddNode(lab.NodeOptions{Unlisted: true}), limit}}
 	if b.flannel.Real() {
+		// flanneld needs an annotation to be there, as one always is from a kubelet.
+		l.API.PatchNode(l.Nodes[1].Name, `{"metadata": {"annotations": {"volumes.kubernetes.io/controller-managed-attach-detach": "true"}}}`)
 		contenders = append(contenders, contender{l.Nodes[1], theirs})
 	}
 	made := 0

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/containernetworking/cni/libcni"
+	"github.com/containernetworking/cni/pkg/invoke"
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
@@ -100,7 +101,8 @@ func (n *Node) CNI(conf *libcni.NetworkConfigList, f func(context.Context, *libc
 				return err
 			}
 		}
-		return f(ctx, libcni.NewCNIConfig([]string{"/opt/cni/bin"}, nil), conf)
+		// What a plugin that succeeds says on stderr is dropped.
+		return f(ctx, libcni.NewCNIConfig([]string{"/opt/cni/bin"}, &invoke.DefaultExec{RawExec: &invoke.RawExec{}}), conf)
 	})
 }
 
