@@ -18,7 +18,7 @@ leave_out() {
 set -- -count=1 -run "${RUN:-.}"
 if scripts/as-root.sh true 2>/dev/null; then
 	set -- "$@" -exec "'$PWD/scripts/as-root.sh'"
-	scripts/tools.sh lab kubernetes cluster bpf vm ${RACE:+race} || leave_out "some tools could not be installed (see above)"
+	scripts/tools.sh lab kubernetes cluster bpf vm alerts ${RACE:+race} || leave_out "some tools could not be installed (see above)"
 else
 	leave_out "there is no root: no tool was installed, and no test made a namespace or sent a packet"
 fi

@@ -6,7 +6,7 @@
 set -u
 cd "$(dirname "$0")/.." || exit
 PATH=$PATH:$PWD/.tools/bin:/usr/sbin:/sbin
-debs='' condas='' kernel='' image='' status=0
+debs='' condas='' kernel='' image='' promtool='' status=0
 
 have() { command -v "$1" >/dev/null || [ -e "$1" ]; }
 # deb and conda take a program or an absolute path, and the package that has it.
@@ -66,6 +66,9 @@ for group; do
 		deb /etc/protocols netbase
 		[ -d .tools/kernel ] || kernel=linux-image-cloud-amd64
 		;;
+	alerts)
+		have promtool || have .tools/promtool || promtool=prometheus
+		;;
 	race)
 		deb gcc gcc
 		deb /usr/include/stdlib.h libc6-dev
@@ -100,7 +103,17 @@ unpack_kernel() (
 		quietly depmod -b . "${package#linux-image-}" && mv ../kernel.new ../kernel
 )
 
-if [ -n "$debs$kernel" ] && have apt-get; then
+# Installing Debian's package would start a Prometheus server.
+unpack_promtool() (
+	rm -rf .tools/promtool.new
+	mkdir -p .tools/promtool.new && cd .tools/promtool.new || exit
+	# Later releases give it a package of its own.
+	package=$promtool
+	! apt-cache show promtool 2>/dev/null | grep -q '^Version' || package=promtool
+	quietly apt-get download "$package" && dpkg -x ./*.deb . && mv usr/bin/promtool .. && cd .. && rm -r promtool.new
+)
+
+if [ -n "$debs$kernel$promtool" ] && have apt-get; then
 	apt_get update
 fi
 if [ -n "$debs" ]; then
@@ -111,6 +124,10 @@ fi
 if [ -n "$kernel" ]; then
 	echo "Unpacking Debian's kernel into .tools/kernel"
 	{ have apt-get && unpack_kernel; } || lack "Debian's $kernel"
+fi
+if [ -n "$promtool" ]; then
+	echo "Unpacking Debian's promtool into .tools"
+	{ have apt-get && unpack_promtool; } || lack "promtool, from Debian's $promtool"
 fi
 if [ -n "$image" ]; then
 	make -s debs || lack "Debian's packages for the image"
