@@ -71,6 +71,7 @@ type daemon struct {
 	withheld  bool
 	podNode   podnet.Node
 	publisher publisher
+	handover  handover
 	events    map[string]time.Time
 }
 

@@ -50,6 +50,14 @@ func problem(message string) error {
 // does not hold up the others.
 func (d *daemon) pass(ctx context.Context, w work) error {
 	d.failed &^= w
+	defer d.answerRequest(ctx)
+	if d.readRequest() {
+		d.handBack()
+		return nil
+	}
+	if d.handover.held && w&replan != 0 {
+		w |= readHost // it was not followed during a rollback
+	}
 	old := d.plan
 	if w&(replan|readHost) != 0 {
 		if err := d.replan(w); err != nil {
@@ -72,6 +80,7 @@ func (d *daemon) pass(ctx context.Context, w work) error {
 	}
 	d.publish(ctx)
 	d.applyFiles()
+	d.finishTakeover()
 	return nil
 }
 

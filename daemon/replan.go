@@ -45,6 +45,10 @@ func (d *daemon) replan(w work) error {
 		return nil
 	}
 	in := plan.Input{Config: d.cfg, Self: self, Nodes: view.Nodes, APIServer: d.apiServer(), MACs: d.keptMACs(self), Proven: d.prober.Proven()}
+	if !d.admit(in) {
+		return nil
+	}
+	in.Adopted = d.handover.adopted
 	previous := ""
 	if d.plan != nil {
 		previous = d.plan.Uplink.Link().Name

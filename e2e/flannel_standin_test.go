@@ -41,7 +41,7 @@ func (c flannelCase) lab(t *testing.T) *lab.Lab {
 	if c.stack == lab.Dual {
 		args = append(args, "--flannel-opt=ipv6-masq")
 	}
-	l := lab.New(t, lab.Options{Nodes: 2, Stack: c.stack, API: true, NoDaemon: true, NoPlugin: true, Args: args})
+	l := lab.New(t, lab.Options{Nodes: 2, Stack: c.stack, API: true, NoDaemon: true, Args: args})
 	var third lab.NodeOptions
 	if c.flannel.Backend["Type"] != "host-gw" {
 		third.Network = l.AddFarNetwork()

@@ -78,6 +78,7 @@ func rootCommand() *cobra.Command {
 		smokeTestCommand(),
 		installCommand(),
 		uninstallCommand(),
+		migrateCommand(),
 		&cobra.Command{Use: "version", Short: "Print the version", Args: noArgs, Run: func(cmd *cobra.Command, _ []string) {
 			_, _ = fmt.Fprintln(cmd.OutOrStdout(), build.String())
 		}},

@@ -18,6 +18,10 @@ const (
 	NodeAnnotation = ourPrefix + "node"
 )
 
+// TakeoverKey is the label that moves a node from or to flannel, and the
+// annotation that answers it.
+const TakeoverKey = "k3snet.io/takeover"
+
 // Limits on what a Node may publish.
 const (
 	maxAnnotation = 4096

@@ -64,6 +64,12 @@ func Withdraw(self *Node, prefix string) *Patch {
 	if _, ours := self.Own.Annotations[NodeAnnotation]; ours {
 		p.annotations = annotationChanges(self, nil, prefix)
 	}
+	if _, ok := self.Own.Annotations[TakeoverKey]; ok {
+		if p.annotations == nil {
+			p.annotations = map[string]*string{}
+		}
+		p.annotations[TakeoverKey] = nil
+	}
 	if self.Own.Reason == ReasonUp {
 		p.condition = object{"type": networkUnavailable, "$patch": "delete"}
 	}

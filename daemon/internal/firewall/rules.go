@@ -250,7 +250,8 @@ func (b *builder) guardVXLAN() {
 
 // guardCleartext holds whether or not the WireGuard device exists.
 func (b *builder) guardCleartext() {
-	for _, name := range slices.Concat(b.tunnels, []string{b.cfg.Bridge, "lo"}) {
+	// In a rollback, flannel's devices take over while these rules still stand.
+	for _, name := range slices.Concat(b.tunnels, []string{b.cfg.Bridge, "lo", "flannel-wg", "flannel-wg-v6"}) {
 		b.add(prerouting, rule{why: "encrypted or local", in: name})
 		b.add(egress, rule{why: "encrypted or local", out: name})
 	}

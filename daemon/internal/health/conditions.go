@@ -46,6 +46,8 @@ const (
 	CNIConfig = "CNIConfig"
 	// ConflistInForce: no other conflist wins over ours.
 	ConflistInForce = "ConflistInForce"
+	// Takeover: the node is not flannel's, nor on its way from or to flannel.
+	Takeover = "Takeover"
 	// Peers: no Node is skipped.
 	Peers = "Peers"
 	// PeerProbes: the peers answer.

@@ -23,6 +23,8 @@ type Input struct {
 	WireGuardKey string
 	// MACs, where set, are kept for the VXLAN devices.
 	MACs [2]cluster.MAC
+	// Adopted is set while a VXLAN device of flannel's is in use.
+	Adopted bool
 	// Proven holds the podCIDRs whose direct path the probes vouch for.
 	Proven map[netip.Prefix]bool
 }

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 
 	"k3snet.io/k3snet/daemon/internal/cluster"
+	"k3snet.io/k3snet/pkg/config"
 )
 
 // Below this a link loses IPv6 altogether.
@@ -65,6 +66,11 @@ func (pl *planner) planTunnels() {
 		t.MTU, fits = pl.limit(room, ipv6), min(fits, room)
 	}
 	p.MTU = cmp.Or(cfg.MTU, fits)
+	// flannel gives pods IPv4's figure in both families. A bridge with less would
+	// stall their open connections wherever ICMP is filtered.
+	if pl.Adopted && cfg.MTU == 0 && cfg.Backend != config.BackendWireGuard && len(p.Tunnels) > 0 {
+		p.MTU = p.Offer.MTU - Overhead(cluster.VXLAN, netip.IPv4Unspecified())
+	}
 	if ipv6 && min(p.MTU, fits) < minIPv6MTU {
 		p.MTUWarning = fmt.Sprintf("only %d bytes fit a pod's packet, but IPv6 needs %d: large packets are sent in fragments", min(p.MTU, fits), minIPv6MTU)
 		p.MTU = max(p.MTU, minIPv6MTU)

@@ -1,6 +1,5 @@
 // Command standin plays flannel in tests that have no real one. It is flanneld,
-// or flannel's CNI plugin when CNI_COMMAND is set, or the step that installs a
-// file when it is given "install FROM TO".
+// or flannel's CNI plugin when CNI_COMMAND is set.
 //
 // It leaves the same kernel state, files and annotations as flannel v0.28,
 // which a test compares when the real one is at hand. It shares no code with
@@ -74,26 +73,11 @@ type backend struct {
 }
 
 func main() {
-	var err error
-	switch {
-	case os.Getenv("CNI_COMMAND") != "":
+	if os.Getenv("CNI_COMMAND") != "" {
 		plugin()
-	case len(os.Args) == 4 && os.Args[1] == "install":
-		err = install(os.Args[2], os.Args[3])
-	default:
-		err = daemon()
-	}
-	if err != nil {
+	} else if err := daemon(); err != nil {
 		log.Fatal(err)
 	}
-}
-
-func install(from, to string) error {
-	data, err := os.ReadFile(from)
-	if err != nil {
-		return err
-	}
-	return renameio.WriteFile(to, data, 0o755)
 }
 
 func daemon() error {

@@ -57,6 +57,14 @@ func (p Pod) RemoveState() error {
 	return state.Remove(StateDir + "/" + string(p))
 }
 
+// Delegate writes a state file that has flannel's plugin run ours at DEL.
+func (p Pod) Delegate() error {
+	if !p.safe() {
+		return nil
+	}
+	return state.Write(StateDir+"/"+string(p), []byte(`{"cniVersion":"1.0.0","name":"cbr0","type":"k3snet"}`))
+}
+
 func (p Pod) hash() string {
 	sum := sha512.Sum512([]byte(Network + string(p)))
 	return hex.EncodeToString(sum[:12])

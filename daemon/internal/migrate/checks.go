@@ -1,0 +1,169 @@
+package migrate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"k3snet.io/k3snet/daemon/internal/cluster"
+	"k3snet.io/k3snet/daemon/internal/takeover"
+	"k3snet.io/k3snet/pkg/config"
+)
+
+// pending returns the nodes to move, or what stands in the way. One that an
+// earlier run left part-way comes first.
+func (m *migration) pending(ctx context.Context) ([]corev1.Node, error) {
+	flannelPods, err := m.pods(ctx, m.flannel, "")
+	if err != nil {
+		return nil, err
+	}
+	ourPods, err := m.pods(ctx, m.ours, "")
+	if err != nil {
+		return nil, err
+	}
+	hasFlannel, hasOurs := onNodes(flannelPods), onNodes(ourPods)
+
+	var errs []error
+	for _, name := range m.Nodes {
+		if !slices.ContainsFunc(m.nodes, func(n corev1.Node) bool { return n.Name == name }) {
+			errs = append(errs, fmt.Errorf("--node: there is no Node %q", name))
+		}
+	}
+	var partWay, rest []corev1.Node
+	for _, n := range m.nodes {
+		request := requested(&n)
+		_, served := n.Annotations[cluster.NodeAnnotation]
+		_, allowed := n.Labels[flannelLabel]
+		stopped := m.flannel.fenced() && !allowed
+		taken := request == takeover.Take && takeover.Answered(n.Annotations).Stage == takeover.Done && !hasFlannel[n.Name]
+		flannels := !stopped && !served && request == takeover.None
+		switch {
+		case len(m.Nodes) > 0 && !slices.Contains(m.Nodes, n.Name), m.Rollback && flannels, !m.Rollback && taken:
+			continue
+		case n.Labels[corev1.LabelOSStable] == "windows":
+			if !m.Rollback {
+				m.say("Note: node %s runs Windows and is left as it is.", n.Name)
+			}
+			continue
+		}
+		// A node that is part-way may be unready for that very reason.
+		begun := !taken && (stopped || request == takeover.Take || request == takeover.Rollback)
+		if why := unready(&n); why != "" && !begun && !m.Rollback {
+			errs = append(errs, fmt.Errorf("node %s: %s; repair or delete it, or name the others with --node", n.Name, why))
+		} else if !hasOurs[n.Name] && !begun && m.ours.Status.DesiredNumberScheduled < len(m.nodes) && m.ours.Status.ObservedGeneration > 0 {
+			errs = append(errs, fmt.Errorf("node %s has no pod of DaemonSet %s; check its node selector and tolerations", n.Name, m.ours))
+		}
+		if begun {
+			partWay = append(partWay, n)
+		} else {
+			rest = append(rest, n)
+		}
+	}
+	return append(partWay, rest...), errors.Join(errs...)
+}
+
+func onNodes(pods []corev1.Pod) map[string]bool {
+	nodes := map[string]bool{}
+	for _, p := range pods {
+		nodes[p.Spec.NodeName] = true
+	}
+	return nodes
+}
+
+// checkRights finds a missing right now rather than half-way through a node.
+func (m *migration) checkRights(ctx context.Context) error {
+	var errs []error
+	for _, r := range []struct{ verb, group, resource, namespace string }{
+		{"get", "", "nodes", ""},
+		{"patch", "", "nodes", ""},
+		{"get", "apps", "daemonsets", m.flannel.Namespace},
+		{"patch", "apps", "daemonsets", m.flannel.Namespace},
+		{"patch", "apps", "daemonsets", m.ours.Namespace},
+		{"patch", "", "configmaps", m.ours.Namespace},
+		{"delete", "", "pods", m.ours.Namespace},
+	} {
+		var review struct{ Status struct{ Allowed bool } }
+		err := m.api.Create(ctx, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", object{"spec": object{
+			"resourceAttributes": object{"verb": r.verb, "group": r.group, "resource": r.resource, "namespace": r.namespace},
+		}}, &review)
+		if err != nil {
+			return fmt.Errorf("checking your rights: %w", err)
+		}
+		if !review.Status.Allowed {
+			errs = append(errs, fmt.Errorf("your credentials may not %s %s", r.verb, strings.TrimPrefix(r.namespace+"/"+r.resource, "/")))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// checkSettings refuses what migrate cannot carry over by changing our file.
+func (m *migration) checkSettings(s *settings, todo []corev1.Node) error {
+	var errs []error
+	refuse := func(format string, args ...any) { errs = append(errs, fmt.Errorf(format, args...)) }
+	if s.current.Node.Takeover || slices.ContainsFunc(m.ours.Spec.Template.Spec.Containers[0].Args, func(a string) bool {
+		return a == "--takeover" || a == "--takeover=true"
+	}) {
+		refuse("DaemonSet %s has takeover turned on for every node, also where flannel runs; turn it off", m.ours)
+	}
+	if s.current.Mode == config.ModeDisabled {
+		refuse("k3snet's mode is disabled; set mode: k3snet in ConfigMap %s", s.file.configMap)
+	}
+	if len(todo) == 0 {
+		return errors.Join(errs...)
+	}
+	if s.flannel.AnnotationPrefix != s.current.AnnotationPrefix {
+		refuse("flannel's annotation prefix is %s; set annotationPrefix to that in k3snet's chart, whose admission policy names it too", s.flannel.AnnotationPrefix)
+	}
+	if s.flannel.Backend == config.BackendWireGuard && (s.flannel.WireGuard.PSK != "") != (s.current.WireGuard.PSKFile != "") {
+		refuse("only one of flannel and k3snet has a WireGuard preshared key; put flannel's PSK in a Secret and set wireguard.pskFile, or unset both")
+	}
+	if differing := wireDifferences(s.current, s.flannel); len(differing) > 0 && (m.Rollback || s.inUse) {
+		refuse("k3snet serves nodes with settings that flannel's nodes cannot talk to; set in ConfigMap %s: %s", s.file.configMap, strings.Join(differing, ", "))
+	}
+	if m.Rollback {
+		return errors.Join(errs...)
+	}
+	if len(m.flannel.Spec.Template.Spec.Containers) > 1 {
+		m.say("Note: the other containers of DaemonSet %s stop with flannel. If one enforces NetworkPolicy, run it apart first.", m.flannel)
+	}
+	if !slices.ContainsFunc(m.flannel.Spec.Template.Spec.Volumes, func(v corev1.Volume) bool {
+		return v.HostPath != nil && strings.TrimSuffix(v.HostPath.Path, "/") == s.current.CNI.ConfDir
+	}) && s.conflist {
+		refuse("flannel does not put its conflist in %s; set cni.confDir and cni.binDir in k3snet's chart to the directories that flannel's DaemonSet mounts", s.current.CNI.ConfDir)
+	}
+	return errors.Join(append(errs, s.problems...)...)
+}
+
+// describe prints what a run will do.
+func (m *migration) describe(s *settings, todo []corev1.Node) {
+	m.say("flannel: DaemonSet %s, backend %s, network %v", m.flannel, s.flannel.Backend, s.flannel.ClusterCIDRs)
+	m.say("k3snet:  DaemonSet %s", m.ours)
+	if len(todo) == 0 {
+		return
+	}
+	target := "flannel"
+	if !m.Rollback {
+		target = "k3snet"
+		for _, note := range s.notes {
+			m.say("Note: %s", note)
+		}
+		if s.text != s.file.text {
+			m.say("ConfigMap %s gets flannel's settings. Put them in your own manifest or chart values too:\n\n    %s\n",
+				s.file.configMap, strings.ReplaceAll(strings.TrimSpace(s.text), "\n", "\n    "))
+		}
+	}
+	var names []string
+	for _, n := range todo {
+		names = append(names, n.Name)
+		pins := addressPins(&n, s.merged)
+		for _, key := range slices.Sorted(maps.Keys(pins)) {
+			m.say("Note: node %s gets annotation %s=%s, to keep the address that flannel chose.", n.Name, key, pins[key])
+		}
+	}
+	m.say("To %s, %s: %s", target, count(len(todo)), strings.Join(names, " "))
+}

@@ -1,0 +1,238 @@
+package migrate
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"path"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"k3snet.io/k3snet/daemon/internal/kube"
+	"k3snet.io/k3snet/daemon/internal/takeover"
+)
+
+const (
+	// strategyAnnotation keeps the update strategy of flannel's DaemonSet.
+	strategyAnnotation = "k3snet.io/update-strategy"
+	// checksumAnnotation restarts our pods when their file changes.
+	checksumAnnotation = "k3snet.io/config-checksum"
+)
+
+type daemonSet struct {
+	metav1.ObjectMeta `json:"metadata"`
+	Spec              struct {
+		Selector       *metav1.LabelSelector
+		Template       corev1.PodTemplateSpec
+		UpdateStrategy json.RawMessage
+	}
+	Status struct {
+		ObservedGeneration                                          int64
+		DesiredNumberScheduled, UpdatedNumberScheduled, NumberReady int
+	}
+}
+
+func (d *daemonSet) String() string { return d.Namespace + "/" + d.Name }
+
+func (d *daemonSet) path() string {
+	return "/apis/apps/v1/namespaces/" + d.Namespace + "/daemonsets/" + d.Name
+}
+
+// fenced reports whether the pods run only on nodes with flannelLabel.
+func (d *daemonSet) fenced() bool { return d.Spec.Template.Spec.NodeSelector[flannelLabel] != "" }
+
+// flanneld returns the container that runs flanneld, or nil.
+func (d *daemonSet) flanneld() *corev1.Container {
+	for _, c := range d.Spec.Template.Spec.Containers {
+		if len(c.Command) > 0 && path.Base(c.Command[0]) == "flanneld" || len(c.Command) == 0 && c.Name == "kube-flannel" {
+			return &c
+		}
+	}
+	return nil
+}
+
+// survey finds both DaemonSets and the Nodes.
+func (m *migration) survey(ctx context.Context) (err error) {
+	var list struct{ Items []*daemonSet }
+	if err := m.api.Get(ctx, "/apis/apps/v1/daemonsets", &list); err != nil {
+		return fmt.Errorf("listing DaemonSets: %w", err)
+	}
+	var flannel, ours []*daemonSet
+	for _, d := range list.Items {
+		switch {
+		case d.Labels["app.kubernetes.io/name"] == "k3snet":
+			ours = append(ours, d)
+		case m.Flannel == d.String() && d.flanneld() == nil:
+			return fmt.Errorf("--flannel-daemonset: no container of %s has flanneld as its command", d)
+		case m.Flannel == d.String(), m.Flannel == "" && d.flanneld() != nil:
+			flannel = append(flannel, d)
+		}
+	}
+	switch {
+	case len(flannel) == 0 && m.Flannel != "":
+		return fmt.Errorf("--flannel-daemonset: there is no DaemonSet %q; give it as namespace/name", m.Flannel)
+	case len(flannel) == 0:
+		return errors.New("no DaemonSet runs flanneld. Where flannel is part of k3s or a service of the host, follow docs/migration.md")
+	case len(flannel) > 1:
+		return fmt.Errorf("several DaemonSets run flanneld: %v. Choose one with --flannel-daemonset", flannel)
+	case len(ours) == 0:
+		return errors.New("k3snet is not installed. Apply its manifest first: beside flannel it waits and changes nothing")
+	case len(ours) > 1:
+		return fmt.Errorf("several DaemonSets run k3snet: %v. Move such a cluster by hand, as docs/migration.md describes", ours)
+	}
+	m.flannel, m.ours = flannel[0], ours[0]
+	if m.nodes, err = m.listNodes(ctx); err != nil {
+		return fmt.Errorf("listing Nodes: %w", err)
+	}
+	return nil
+}
+
+// pods returns d's pods on a node, or on all if node is empty.
+func (m *migration) pods(ctx context.Context, d *daemonSet, node string) ([]corev1.Pod, error) {
+	query := url.Values{"labelSelector": {metav1.FormatLabelSelector(d.Spec.Selector)}}
+	if node != "" {
+		query.Set("fieldSelector", "spec.nodeName="+node)
+	}
+	var list corev1.PodList
+	err := m.api.Get(ctx, "/api/v1/namespaces/"+d.Namespace+"/pods?"+query.Encode(), &list)
+	return list.Items, err
+}
+
+func podReady(p corev1.Pod) bool {
+	return p.DeletionTimestamp == nil && slices.ContainsFunc(p.Status.Conditions, func(c corev1.PodCondition) bool {
+		return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue
+	})
+}
+
+func (m *migration) awaitReady(ctx context.Context, d *daemonSet, node string) error {
+	return m.await(ctx, func() (string, error) {
+		pods, err := m.pods(ctx, d, node)
+		switch {
+		case err != nil, slices.ContainsFunc(pods, podReady):
+			return "", err
+		case len(pods) == 0:
+			return fmt.Sprintf("DaemonSet %s has no pod on the node", d), nil
+		}
+		return fmt.Sprintf("pod %s/%s is not ready; see its log", d.Namespace, pods[0].Name), nil
+	})
+}
+
+// awaitStopped waits for the kubelet's word that d's processes have ended.
+func (m *migration) awaitStopped(ctx context.Context, d *daemonSet, node string) error {
+	return m.await(ctx, func() (string, error) {
+		pods, err := m.pods(ctx, d, node)
+		for _, p := range pods {
+			if p.DeletionTimestamp == nil || p.Status.Phase != corev1.PodSucceeded && p.Status.Phase != corev1.PodFailed {
+				return fmt.Sprintf("pod %s/%s has not stopped", p.Namespace, p.Name), nil
+			}
+		}
+		return "", err
+	})
+}
+
+// refresh waits until the node's daemon runs with the present configuration.
+// It deletes an older pod itself, so as not to wait for the whole rollout.
+func (m *migration) refresh(ctx context.Context, node string) error {
+	return m.await(ctx, func() (string, error) {
+		pods, err := m.pods(ctx, m.ours, node)
+		if err != nil || len(pods) == 0 {
+			return fmt.Sprintf("DaemonSet %s has no pod on the node", m.ours), err
+		}
+		for _, p := range pods {
+			if p.Annotations[checksumAnnotation] == m.ours.Spec.Template.Annotations[checksumAnnotation] {
+				continue
+			}
+			if p.DeletionTimestamp == nil {
+				err = m.api.Delete(ctx, "/api/v1/namespaces/"+p.Namespace+"/pods/"+p.Name)
+			}
+			if kube.Code(err) == http.StatusNotFound {
+				err = nil
+			}
+			return fmt.Sprintf("pod %s/%s has not been replaced", p.Namespace, p.Name), err
+		}
+		return "", nil
+	})
+}
+
+// fence ties flannel's pods to flannelLabel without restarting any.
+func (m *migration) fence(ctx context.Context) error {
+	if m.flannel.fenced() {
+		return nil
+	}
+	m.say("Limiting DaemonSet %s to the nodes labelled %s.", m.flannel, flannelLabel)
+	nodes, err := m.listNodes(ctx)
+	if err != nil {
+		return err
+	}
+	for _, n := range nodes {
+		if requested(&n) == takeover.Take {
+			continue
+		}
+		if err := m.label(ctx, n.Name, flannelLabel, "true"); err != nil {
+			return err
+		}
+	}
+	// A manifest applied again may have undone the selector and not the rest.
+	strategy, saved := m.flannel.Annotations[strategyAnnotation]
+	if !saved {
+		strategy = string(m.flannel.Spec.UpdateStrategy)
+	}
+	return m.patch(ctx, m.flannel.path(), fencePatch(strategy, object{"type": "OnDelete", "rollingUpdate": nil}, "true"), nil)
+}
+
+func fencePatch(saved, strategy, selector any) object {
+	return object{
+		"metadata": object{"annotations": object{strategyAnnotation: saved}},
+		"spec": object{
+			"updateStrategy": strategy,
+			"template":       object{"spec": object{"nodeSelector": object{flannelLabel: selector}}},
+		},
+	}
+}
+
+// unfence gives flannel's DaemonSet its own form again. Its controller then
+// replaces the pods that it made with the selector.
+func (m *migration) unfence(ctx context.Context) error {
+	strategy := m.flannel.Spec.UpdateStrategy
+	if saved := []byte(m.flannel.Annotations[strategyAnnotation]); json.Valid(saved) {
+		strategy = saved
+	}
+	m.say("Restoring DaemonSet %s.", m.flannel)
+	if err := m.patch(ctx, m.flannel.path(), fencePatch(nil, strategy, nil), nil); err != nil {
+		return err
+	}
+	// Each node gets the whole timeout: the wait starts again on progress.
+	for updated, finished := -1, false; !finished; {
+		err := m.await(ctx, func() (string, error) {
+			var d daemonSet
+			err := m.api.Get(ctx, m.flannel.path(), &d)
+			s := d.Status
+			if err != nil || s.ObservedGeneration < d.Generation {
+				return "its controller has not seen the change", err
+			}
+			finished = strings.Contains(string(strategy), "OnDelete") ||
+				s.UpdatedNumberScheduled == s.DesiredNumberScheduled && s.NumberReady == s.DesiredNumberScheduled
+			if finished || s.UpdatedNumberScheduled > updated {
+				updated = s.UpdatedNumberScheduled
+				return "", nil
+			}
+			return fmt.Sprintf("%d of %d pods are replaced and %d are ready", s.UpdatedNumberScheduled, s.DesiredNumberScheduled, s.NumberReady), nil
+		})
+		if err != nil {
+			return fmt.Errorf("restoring DaemonSet %s: %w", m.flannel, err)
+		}
+	}
+	nodes, err := m.listNodes(ctx)
+	for _, n := range nodes {
+		if _, ok := n.Labels[flannelLabel]; ok && err == nil {
+			err = m.label(ctx, n.Name, flannelLabel, "")
+		}
+	}
+	return err
+}

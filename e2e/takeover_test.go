@@ -1,0 +1,422 @@
+package e2e
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"net/netip"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/containernetworking/cni/libcni"
+
+	"k3snet.io/k3snet/e2e/internal/lab"
+)
+
+const takeoverKey = "k3snet.io/takeover"
+
+// request sets the takeover label. An empty value removes it.
+func request(n *lab.Node, value string) {
+	var v any
+	if value != "" {
+		v = value
+	}
+	n.Lab.API.PatchNode(n.Name, map[string]any{"metadata": map[string]any{"labels": map[string]any{takeoverKey: v}}})
+}
+
+func answered(n *lab.Node, want string) error {
+	got := n.Lab.API.GetNode(n.Name).Annotations[takeoverKey]
+	if !strings.HasPrefix(got, want) || want == "" && got != "" {
+		return fmt.Errorf("the answer is %q", got)
+	}
+	return nil
+}
+
+func ask(n *lab.Node, value, want string) {
+	n.Lab.T.Helper()
+	request(n, value)
+	n.Lab.Eventually(fmt.Sprintf("%s answers %q", n.Name, want), func() error { return answered(n, want) })
+}
+
+// liveTraffic is connections in constant use, and pings.
+type liveTraffic struct {
+	lab     *lab.Lab
+	pingers []*lab.Pinger
+	ctx     context.Context
+	end     func()
+	busy    sync.WaitGroup
+}
+
+func newLiveTraffic(l *lab.Lab) *liveTraffic {
+	v := &liveTraffic{lab: l}
+	v.ctx, v.end = context.WithCancel(context.Background())
+	l.T.Cleanup(func() { v.end(); v.busy.Wait() })
+	return v
+}
+
+func (v *liveTraffic) ping(from *lab.Host, to netip.Addr) {
+	from.WaitReach(to)
+	v.pingers = append(v.pingers, from.StartPinger(to))
+}
+
+func (v *liveTraffic) connect(from *lab.Host, to netip.Addr, port int) {
+	v.lab.T.Helper()
+	var conn *lab.Conn
+	v.lab.Eventually("a connection to "+to.String(), func() (err error) { conn, err = from.Connect(to, port); return err })
+	v.busy.Go(func() {
+		for last := false; !last; time.Sleep(50 * time.Millisecond) {
+			last = v.ctx.Err() != nil
+			if err := conn.Echo(4000); err != nil {
+				v.lab.T.Errorf("the connection from %s to %s port %d broke: %v", from.Name, to, port, err)
+				return
+			}
+		}
+	})
+}
+
+// finish fails the test if a connection broke or, unless a gap is allowed, a
+// ping was lost.
+func (v *liveTraffic) finish(gapAllowed bool) {
+	v.lab.T.Helper()
+	v.end()
+	v.busy.Wait()
+	var all lab.PingStats
+	for _, p := range v.pingers {
+		s := p.Stop()
+		all.Sent, all.Lost, all.Outage = all.Sent+s.Sent, all.Lost+s.Lost, max(all.Outage, s.Outage)
+	}
+	v.lab.T.Logf("%d of %d pings lost, longest gap %v", all.Lost, all.Sent, all.Outage)
+	if all.Lost > 0 && !gapAllowed {
+		v.lab.T.Errorf("pings were lost")
+	}
+}
+
+// addServedPod adds a pod with a host port and shaping in both directions.
+func addServedPod(n *lab.Node, name string, hostPort int) *lab.Pod {
+	n.Lab.T.Helper()
+	p := n.NewPod(name)
+	p.Runtime.CapabilityArgs["portMappings"] = []map[string]any{{"hostPort": hostPort, "containerPort": lab.Port, "protocol": "tcp"}}
+	p.Runtime.CapabilityArgs["bandwidth"] = map[string]int{"ingressRate": 1e8, "ingressBurst": 1e6, "egressRate": 1e8, "egressBurst": 1e6}
+	n.Lab.Must(p.Add())
+	return p
+}
+
+func wantServed(p *lab.Pod, hostPort int) {
+	l := p.Lab
+	l.T.Helper()
+	for _, f := range l.Families() {
+		reply, err := l.Outside.TCP(p.Node.IP(f), hostPort)
+		l.Must(err)
+		if reply.Server != p.Name || reply.Source != l.Outside.IP(f) {
+			l.T.Errorf("host port %d: %+v", hostPort, reply)
+		}
+	}
+}
+
+// checkMixedTraffic is CheckTraffic for pods with flannel's MTU, which is 20
+// bytes too large for VXLAN over IPv6.
+func checkMixedTraffic(l *lab.Lab) {
+	l.T.Helper()
+	l.WaitMesh()
+	for _, f := range l.Families() {
+		for i, a := range l.Nodes {
+			from := a.Pod()
+			l.Must(from.SeenAs(l.Outside.IP(f), a.IP(f)))
+			for j, b := range l.Nodes {
+				to := b.Pod()
+				if a == b {
+					continue
+				}
+				size := min(from.MTU(), to.MTU())
+				if f == lab.V6 && size == 1450 {
+					size -= 20
+				}
+				l.Must(from.SeenAs(to.IP(f), from.IP(f)))
+				l.Must(a.Ping(to.IP(f)))
+				l.Must(from.PingSize(to.IP(f), size))
+				if i < j {
+					l.Must(from.Bulk(to.IP(f), 1<<20))
+				}
+			}
+		}
+	}
+}
+
+// wantNone fails the test if a line of the node's state matches.
+func wantNone(n *lab.Node, what, pattern string) {
+	n.Lab.T.Helper()
+	if left := n.Snapshot().Matching(pattern); len(left) > 0 {
+		n.Lab.T.Errorf("%s has %s:\n%s", n.Name, what, left)
+	}
+}
+
+// What each side may not leave. Peer routes are told apart by their protocol.
+const (
+	flannelsState = `FLANNEL-(FWD|POSTRTG)|flannel-ipv|10-flannel.conflist \d|^route (10\.42\.|fd00:42:)\S+ via \S+ dev \S+( metric 1024)?( onlink)?$`
+	flannelsPods  = `CNI-DN-|^link bwp|^file /var/lib/cni/flannel/`
+	ourState      = `proto 107|inet k3snet( |$)|K3SNET-(FORWARD|INPUT|POSTROUTING|MARK)|^ipset|^link (k3snet|(flannel|cni0).*k3snet)|k3snet.conflist|node.json|k3snet-saved`
+	anyPods       = `^file /var/lib/cni/(flannel/|networks/cbr0/(10\.|fd00))|^link (veth|\S+ ifb)|^file /run/k3snet/pods|CNI-DN-|k3snet-hostports.*(10\.42\.|fd00:42:)`
+)
+
+// The stand-in's WireGuard runs in user space, so it needs no kernel module.
+var wireGuardCases = []flannelCase{
+	{"wireguard-ipv4", lab.IPv4, lab.Flannel{Backend: map[string]any{"Type": "wireguard"}, StandIn: true}, []string{"--backend=wireguard"}},
+	{"wireguard-dual", lab.Dual, lab.Flannel{Backend: map[string]any{"Type": "wireguard"}, StandIn: true}, []string{"--backend=wireguard"}},
+}
+
+func TestTakeoverAndRollback(t *testing.T) {
+	t.Parallel()
+	for _, c := range append(flannelCases, wireGuardCases...) {
+		t.Run(c.name, func(t *testing.T) {
+			t.Parallel()
+			l := c.lab(t)
+			n, peer, late := l.Nodes[0], l.Nodes[1], l.Nodes[2]
+			if !c.flannel.NFTables { // in that mode flannel itself cannot get past the policy
+				n.Sh("iptables -P FORWARD DROP; ip6tables -P FORWARD DROP")
+			}
+			flanneld := n.StartFlannel(c.flannel)
+			peer.StartFlannel(c.flannel)
+			l.WaitMesh(n, peer)
+			old := addServedPod(n, "old", 8080)
+			published := l.API.GetNode(n.Name).Annotations
+
+			t.Log("beside a running flannel the daemon is ready and changes nothing")
+			before := n.Snapshot()
+			n.StartDaemon()
+			n.WaitLog(takeoverKey + "=true")
+			ask(n, "check", "check/done")
+			ask(n, "", "")
+			l.Must(n.Snapshot().Equal(before))
+			if now := l.API.GetNode(n.Name).Annotations; !maps.Equal(now, published) {
+				t.Errorf("the annotations changed to %v", now)
+			}
+
+			live := newLiveTraffic(l)
+			for _, f := range l.Families() {
+				live.ping(n.Pod().Host, peer.Pod().IP(f))
+				live.ping(n.Pod().Host, l.Outside.IP(f))
+				live.connect(peer.Pod().Host, n.Pod().IP(f), lab.Port)
+				live.connect(n.Pod().Host, l.Outside.IP(f), lab.Port)
+			}
+
+			t.Log("takeover")
+			l.Must(flanneld.Stop())
+			ask(n, "true", "true/done")
+			wantNone(n, "flannel's state", flannelsState)
+			wantSameIdentity(n, published)
+			wantServed(old, 8080)
+			if fresh := n.AddPod("fresh"); fresh.MTU() != old.MTU() {
+				t.Errorf("a new pod's MTU is %d and an old one's %d", fresh.MTU(), old.MTU())
+			}
+			l.Must(old.Check())
+			if shaping := before.Matching(`^qdisc qdisc tbf`); len(shaping) != 2 || n.Kernel().Matching(`^qdisc qdisc tbf`).Equal(shaping) != nil {
+				t.Errorf("the old pod's shaping was %q and is %q", shaping, n.Kernel().Matching(`^qdisc`))
+			}
+			late.StartFlannel(c.flannel)
+			checkMixedTraffic(l)
+			old.Remove()
+			wantNone(n, "what flannel made for a deleted pod", `CNI-DN-|^link bwp|`+old.Runtime.ContainerID)
+			ours := addServedPod(n, "ours", 8082)
+			for _, f := range l.Families() {
+				live.connect(l.Outside, n.IP(f), 8082)
+			}
+
+			t.Log("rollback")
+			ask(n, "rollback", "rollback/released")
+			between := n.AddPod("between")
+			n.StartFlannel(c.flannel)
+			ask(n, "rollback", "rollback/done")
+			ask(n, "", "")
+			wantNone(n, "our state", ourState)
+			wantSameIdentity(n, published)
+			wantServed(ours, 8082)
+			checkMixedTraffic(l)
+			for _, f := range l.Families() {
+				between.WaitReach(late.Pod().IP(f))
+			}
+			n.AddPod("new").WaitReach(late.Pod().IP(lab.V4))
+			live.finish(c.flannel.Backend["Type"] == "wireguard")
+
+			for _, p := range n.Pods() {
+				p.Remove()
+			}
+			wantNone(n, "state of deleted pods", anyPods)
+		})
+	}
+}
+
+// wantSameIdentity checks what flannel's peers know the node by.
+func wantSameIdentity(n *lab.Node, published map[string]string) {
+	n.Lab.T.Helper()
+	now := n.Lab.API.GetNode(n.Name).Annotations
+	for key, value := range published {
+		if now[key] != value {
+			n.Lab.T.Errorf("annotation %s was %s and is %s", key, value, now[key])
+		}
+	}
+}
+
+// Each daemon lives a little longer than the last, so the kills land all
+// through the job.
+func TestTakeoverSurvivesKills(t *testing.T) {
+	t.Parallel()
+	c := flannelCases[3]
+	l := c.lab(t)
+	n := l.Nodes[0]
+	flanneld := n.StartFlannel(c.flannel)
+	for _, peer := range l.Nodes[1:] {
+		peer.StartFlannel(c.flannel)
+	}
+	l.WaitMesh()
+	live := newLiveTraffic(l)
+	for _, f := range l.Families() {
+		for _, peer := range l.Nodes[1:] {
+			live.ping(n.Pod().Host, peer.Pod().IP(f))
+		}
+		live.connect(n.Pod().Host, l.Outside.IP(f), lab.Port)
+	}
+	killUntil := func(value, want string) {
+		request(n, value)
+		kills := 0
+		for life := 10 * time.Millisecond; answered(n, want) != nil; life += life / 5 {
+			if life > lab.Patience/8 {
+				t.Fatalf("no %s: %v", want, answered(n, want))
+			}
+			n.LaunchDaemon()
+			time.Sleep(life)
+			n.KillDaemon()
+			kills++
+		}
+		t.Logf("%s after %d kills", want, kills)
+	}
+
+	l.Must(flanneld.Stop())
+	killUntil("true", "true/done")
+	wantNone(n, "flannel's state", flannelsState)
+	addServedPod(n, "ours", 8082)
+	killUntil("rollback", "rollback/released")
+	n.StartFlannel(c.flannel)
+	killUntil("rollback", "rollback/done")
+	wantNone(n, "our state", ourState)
+	checkMixedTraffic(l)
+	live.finish(false)
+	for _, p := range n.Pods() {
+		p.Remove()
+	}
+	wantNone(n, "state of deleted pods", anyPods)
+}
+
+func TestTakeoverNamesAMismatch(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Options{Nodes: 1, Stack: lab.Dual, API: true, NoDaemon: true})
+	n := l.Nodes[0]
+	n.Plug(l.AddFarNetwork(), "eth1", "192.168.78.11/24", "fd00:78::11/64")
+	l.Must(n.StartFlannel(lab.Flannel{Backend: oddVXLAN}).Stop())
+	n.Pod()
+	l.Eventually("the state settles", func() error { return n.Pod().Ping(n.Gateway(lab.V6)) })
+	before := n.Snapshot()
+	right := []string{"--vxlan-vni=7", "--vxlan-port=4789"}
+	for _, c := range []struct {
+		args []string
+		want string
+	}{
+		{[]string{"--backend=host-gw"}, "backend: vxlan"},
+		{[]string{"--vxlan-port=4789"}, "vxlan.vni: 7"},
+		{[]string{"--vxlan-vni=7"}, "vxlan.port: 4789"},
+		{append(right, "--iface=eth1"), "--iface=192.168.77.11"},
+		{append(right, "--cluster-cidr=10.42.0.0/16"), "families.ipv6: true"},
+	} {
+		n.Args = c.args
+		n.LaunchDaemon()
+		request(n, "true")
+		l.Eventually("the daemon names "+c.want, func() error {
+			if got := l.API.GetNode(n.Name).Annotations[takeoverKey]; !strings.HasPrefix(got, "true/refused") || !strings.Contains(got, c.want) {
+				return fmt.Errorf("the answer is %q", got)
+			}
+			return nil
+		})
+		n.WaitLog(c.want)
+		if n.Ready() == nil {
+			t.Errorf("%v: the daemon is ready", c.args)
+		}
+		n.StopDaemon()
+		l.Must(n.Snapshot().Equal(before))
+	}
+
+	n.Args = right
+	request(n, "rolback")
+	n.LaunchDaemon()
+	n.WaitLog("use true, check or rollback")
+	n.StopDaemon()
+	l.Must(n.Snapshot().Equal(before))
+
+	request(n, "")
+	n.Args = append(right, "--takeover")
+	n.StartDaemon()
+	l.Eventually("--takeover stands for the label", func() error { return n.Snapshot().Matching(flannelsState).Equal(nil) })
+}
+
+// After a reboot the tunnel is one that k3snet made, and flannel cannot make a
+// second with the same VNI.
+func TestRollbackOfANodeThatK3snetSetUp(t *testing.T) {
+	t.Parallel()
+	c := flannelCase{stack: lab.Dual}
+	l := lab.New(t, lab.Options{Nodes: 2, Stack: c.stack, API: true, NoDaemon: true})
+	n, peer := l.Nodes[0], l.Nodes[1]
+	peer.StartFlannel(c.flannel)
+	l.Must(n.StartFlannel(c.flannel).Stop())
+	published := l.API.GetNode(n.Name).Annotations
+	n.Reboot()
+	n.StartDaemon()
+	n.WaitLog(takeoverKey + "=true")
+	ask(n, "true", "true/done")
+	checkMixedTraffic(l)
+	if n.Link("k3snet.1") == nil {
+		t.Fatal("there is no k3snet.1")
+	}
+	live := newLiveTraffic(l)
+	for _, f := range l.Families() {
+		live.connect(peer.Pod().Host, n.Pod().IP(f), lab.Port)
+	}
+	ask(n, "rollback", "rollback/released")
+	l.WaitMesh()
+	n.StartFlannel(c.flannel)
+	ask(n, "rollback", "rollback/done")
+	wantNone(n, "our state", ourState)
+	wantSameIdentity(n, published)
+	checkMixedTraffic(l)
+	live.finish(false)
+}
+
+// flannel misses a Node that is deleted while it is down, and its route would
+// beat ours once another node gets that podCIDR.
+func TestTakeoverSweepsWhatFlannelForgot(t *testing.T) {
+	t.Parallel()
+	for _, c := range []flannelCase{flannelCases[0], flannelCases[4]} {
+		t.Run(c.name, func(t *testing.T) {
+			l := c.lab(t)
+			n, gone := l.Nodes[0], l.Nodes[1]
+			flanneld := n.StartFlannel(c.flannel)
+			gone.StartFlannel(c.flannel)
+			l.WaitMesh(n, gone)
+			dead := addServedPod(n, "dead", 8080)
+			dead.Destroy()
+			l.Must(flanneld.Stop())
+			gone.Remove()
+			n.Sh("ip route add 10.99.0.0/24 via 192.168.77.1; ip route add 10.42.200.0/25 via 192.168.77.1")
+
+			n.StartDaemon()
+			ask(n, "true", "true/done")
+			wantNone(n, "a way to a deleted node", `10\.42\.2\.0|192\.168\.77\.12`)
+			if kept := n.Kernel().Matching(`^route (10.99.0.0/24|10.42.200.0/25) `); len(kept) != 2 {
+				t.Errorf("of the operator's two routes there is only %v", kept)
+			}
+			l.Must(n.CNI(nil, func(ctx context.Context, cni *libcni.CNIConfig, conf *libcni.NetworkConfigList) error {
+				return cni.GCNetworkList(ctx, conf, &libcni.GCArgs{})
+			}))
+			wantNone(n, "state of collected pods", flannelsPods+"|"+anyPods)
+		})
+	}
+}
