@@ -85,6 +85,8 @@ type snapshot struct {
 	podNode   podnet.Node
 	// watched are the links whose changes concern more than the pods.
 	watched map[int32]bool
+	// released is set, with no plan, once the node is being handed to flannel.
+	released bool
 }
 
 // Run serves the node until ctx ends, and then leaves everything in place, so

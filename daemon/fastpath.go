@@ -76,6 +76,9 @@ func (d *daemon) accelerate(ctx context.Context) {
 			}
 		}
 		s := d.shown.Load()
+		if s.released {
+			d.decelerate()
+		}
 		if s.plan == nil {
 			continue
 		}
@@ -113,6 +116,17 @@ func (d *daemon) accelerate(ctx context.Context) {
 		case <-time.After(accelerateEvery):
 		}
 	}
+}
+
+// decelerate undoes both settings on a node that goes back to flannel.
+func (d *daemon) decelerate() {
+	var err error
+	if f := d.accelerator.open.Swap(nil); f != nil {
+		err = f.Close()
+	}
+	d.reportLeftover(health.FastPath, errors.Join(err, fastpath.Remove(nodefiles.RunDir)))
+	_, err = bigtcp.Apply(nodefiles.RunDir, nil)
+	d.reportLeftover(health.BigTCP, err)
 }
 
 // reportLeftover is report for a setting that is off, which has a condition

@@ -263,7 +263,8 @@ func (d *daemon) standDown() {
 	}
 	d.router.Close()
 	d.plan, d.key, d.podNode, d.publisher.done, d.failed = nil, "", podnet.Node{}, false, 0
-	d.shown.Store(&snapshot{name: d.name})
+	d.shown.Store(&snapshot{name: d.name, released: true})
+	d.accelerator.poke()
 	for _, c := range d.conditions.Faults(false) {
 		if c.Name != health.NodeList && c.Name != health.Credentials {
 			d.conditions.Clear(c.Name)
