@@ -59,6 +59,14 @@ func TestAutoFollowsTheSwitch(t *testing.T) {
 					t.Errorf("want an outage, of at most 5 s: %+v", s)
 				}
 			}
+
+			// A path that has failed once must be good for longer than three rounds.
+			start := time.Now()
+			stopChecking()
+			l.Eventually("they go direct again", bothRouteBy(n1, n2, byUplink))
+			if took := time.Since(start); took < 5*time.Second {
+				t.Errorf("they went direct again after only %v, so a poor link would flap", took)
+			}
 		})
 	}
 }

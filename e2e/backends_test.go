@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"testing"
 
@@ -119,13 +120,16 @@ func TestBackendsFromNodesFile(t *testing.T) {
 	cases := []backendCase{caseVXLAN, caseHostGW, caseAuto, caseWireGuard}
 	eachBackend(t, cases, []lab.Stack{lab.Dual}, func(t *testing.T, b backendCase, stack lab.Stack) {
 		l := lab.New(t, lab.Options{Nodes: 2, Stack: stack, NoDaemon: true, Args: b.args(stack)})
+		l.StartDaemons()
 		if b.link == byWireGuard {
+			// As a user does it: each node shows the public half of the key that it made.
 			for _, n := range l.Nodes {
-				n.GiveWireGuardKey()
+				r, err := n.Command("status")
+				l.Must(err)
+				n.Entry["wireguardKey"] = regexp.MustCompile(`[A-Za-z0-9+/]{43}=`).FindString(r.Stdout)
 			}
 			l.WriteNodesFile()
 		}
-		l.StartDaemons()
 		checkBackend(l, b)
 	})
 }
@@ -160,4 +164,15 @@ func TestHostGWOffLinkPeerCostsOnlyItself(t *testing.T) {
 	far.LaunchDaemon()
 	l.Nodes[0].WaitStatus(fmt.Sprintf("%s is not on this node's link", far.IP(lab.V4)))
 	l.CheckTraffic(l.Nodes[:2]...)
+}
+
+// As in a cloud, where a machine does not hold its public address.
+func TestVXLANBehindOneToOneNAT(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Options{Nodes: 1, API: true})
+	nat := l.AddNAT()
+	n2 := l.AddNode(lab.NodeOptions{Network: nat, NoDaemon: true, Args: []string{"--iface=eth0", "--public-ip=" + nat.Router.IP(lab.V4).String()}})
+	nat.Router.NFT("table ip public { chain in { type nat hook prerouting priority -100; iifname eth0 dnat to %s; }; }", n2.IP(lab.V4))
+	n2.StartDaemon()
+	l.CheckTraffic()
 }

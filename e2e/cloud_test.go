@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -51,6 +52,16 @@ func TestCloudLayout(t *testing.T) {
 				return fmt.Errorf("it has %v", table)
 			})
 			for _, r := range table {
+				if r.Name == "worker2" && !api {
+					l.Eventually("doctor names the route that is still missing", func() error {
+						out, err := master.Command("doctor")
+						if err == nil || !strings.Contains(out.Stdout, r.PodCIDR) || strings.Contains(out.Stdout, "10.202.1.0/24") {
+							return errors.New(out.Stdout)
+						}
+						t.Log(out.Stdout)
+						return nil
+					})
+				}
 				l.Router.Run("ip", "route", "add", r.PodCIDR, "via", r.NextHop)
 			}
 			l.CheckTraffic() // it wants each pod's own address, so there is no NAT between the ranges

@@ -14,8 +14,8 @@ import (
 const wireGuardKeyFile = "/var/lib/k3snet/wireguard.key"
 
 // wireGuardLab uses a nodes file, so that it also runs in the VM.
-func wireGuardLab(t *testing.T, nodes int, stack lab.Stack) *lab.Lab {
-	l := lab.New(t, lab.Options{Nodes: nodes, Stack: stack, NoDaemon: true, Args: caseWireGuard.args(stack)})
+func wireGuardLab(t *testing.T, nodes int, stack lab.Stack, args ...string) *lab.Lab {
+	l := lab.New(t, lab.Options{Nodes: nodes, Stack: stack, NoDaemon: true, Args: append(caseWireGuard.args(stack), args...)})
 	for _, n := range l.Nodes {
 		n.GiveWireGuardKey()
 	}
@@ -23,9 +23,19 @@ func wireGuardLab(t *testing.T, nodes int, stack lab.Stack) *lab.Lab {
 	return l
 }
 
-func TestWireGuardNeverSendsInClear(t *testing.T) {
+func TestWireGuardFailsClosed(t *testing.T) {
 	t.Parallel()
-	l := wireGuardLab(t, 2, lab.Dual)
+	for _, mode := range []string{"nftables", "iptables"} {
+		for name, story := range map[string]func(*testing.T, *lab.Lab){"out": neverSendsInClear, "in": keepsClearPodTrafficOut} {
+			t.Run(mode+"-"+name, func(t *testing.T) {
+				t.Parallel()
+				story(t, wireGuardLab(t, 2, lab.Dual, "--firewall-mode="+mode))
+			})
+		}
+	}
+}
+
+func neverSendsInClear(t *testing.T, l *lab.Lab) {
 	n1, n2 := l.Nodes[0], l.Nodes[1]
 	l.RoutePodsOnRouter() // a leak would even arrive
 	captures := []*lab.Capture{n1.Capture("eth0"), n2.Capture("eth0")}
@@ -75,11 +85,10 @@ func TestWireGuardNeverSendsInClear(t *testing.T) {
 			n2.Register()
 		}},
 	} {
+		t.Log("fault:", fault.name)
 		fault.do()
 		l.StartDaemons()
-		start := time.Now()
 		l.WaitMesh()
-		t.Logf("%s: traffic flowed again after %v", fault.name, time.Since(start).Round(time.Millisecond))
 	}
 	for _, p := range pingers {
 		p.Stop()
@@ -95,9 +104,7 @@ func TestWireGuardNeverSendsInClear(t *testing.T) {
 	}
 }
 
-func TestWireGuardKeepsClearPodTrafficOut(t *testing.T) {
-	t.Parallel()
-	l := wireGuardLab(t, 2, lab.Dual)
+func keepsClearPodTrafficOut(t *testing.T, l *lab.Lab) {
 	l.StartDaemons()
 	l.WaitMesh()
 	n1, n2 := l.Nodes[0], l.Nodes[1]
@@ -162,6 +169,7 @@ func TestWireGuardKeySurvivesAndStaysSecret(t *testing.T) {
 	// A node that has lost its key is taken back with a new one.
 	n1.StopDaemon()
 	l.Must(os.Remove(n1.Path(wireGuardKeyFile)))
+	_, _ = n1.Try("ip", "link", "del", byWireGuard) // a kernel device holds the key too
 	n1.StartDaemon()
 	l.CheckTraffic()
 	if l.API.GetNode("n1").Annotations[data] == published[data] {
@@ -204,19 +212,36 @@ func TestWireGuardPortsMayDiffer(t *testing.T) {
 // Two nodes share a NAT that forwards no port and forgets a flow after 3 s.
 func TestWireGuardBehindNAT(t *testing.T) {
 	t.Parallel()
-	l := lab.New(t, lab.Options{Nodes: 1, Stack: lab.DualOnIPv4, API: true,
-		Args: append(caseWireGuard.args(lab.DualOnIPv4), "--wireguard-keepalive=1s")})
-	public, nat := l.Nodes[0], l.AddNAT()
+	for name, api := range map[string]bool{"api": true, "file": false} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			behindNAT(lab.New(t, lab.Options{Stack: lab.DualOnIPv4, API: api, NoDaemon: true, Unlisted: true,
+				Args: append(caseWireGuard.args(lab.DualOnIPv4), "--wireguard-keepalive=1s")}))
+		})
+	}
+}
+
+func behindNAT(l *lab.Lab) {
+	add := func(o lab.NodeOptions) *lab.Node {
+		n := l.AddNode(o)
+		n.GiveWireGuardKey()
+		n.Register()
+		n.StartDaemon()
+		return n
+	}
+	public, nat := add(lab.NodeOptions{}), l.AddNAT()
 	nat.Router.SetSysctl("net/netfilter/nf_conntrack_udp_timeout", "3")
 	nat.Router.SetSysctl("net/netfilter/nf_conntrack_udp_timeout_stream", "3")
 	behind := lab.NodeOptions{Network: nat, Args: []string{"--iface=eth0", "--public-ip=" + nat.Router.IP(lab.V4).String()}}
-	hidden := []*lab.Node{l.AddNode(behind), l.AddNode(behind)}
+	if l.API == nil {
+		behind.Args, behind.Entry = nil, map[string]any{"publicAddresses": []netip.Addr{nat.Router.IP(lab.V4)}}
+	}
+	hidden := []*lab.Node{add(behind), add(behind)}
 	l.CheckTraffic()
 
 	// The public node must keep the ports that it has learned, and keepalives must keep them open.
-	l.AddNode(lab.NodeOptions{})
 	idle := time.Now().Add(4 * time.Second)
-	l.WaitMesh(public, l.Nodes[3])
+	l.WaitMesh(public, add(lab.NodeOptions{}))
 	time.Sleep(time.Until(idle))
 	for _, n := range hidden {
 		for _, f := range l.Families() {

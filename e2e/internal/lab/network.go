@@ -171,7 +171,7 @@ func (l *Lab) AddNAT() *Network {
 	box.Plug(l.LAN, "eth0", l.LAN.hostAddrs(200+l.networks, l.Options.Stack.Underlay())...)
 	box.NFT(`table inet nat {
 		chain out { type nat hook postrouting priority 100; oifname eth0 masquerade; }
-		chain through { type filter hook forward priority 0; iifname eth0 ct state new ct status != dnat drop; }
+		chain through { type filter hook forward priority 0; ct status dnat accept; iifname eth0 ct state new drop; }
 		chain in { type filter hook input priority 0; iifname eth0 meta l4proto udp drop; }
 	}`)
 	return box.addNetwork("inside", []string{"172.30.0.1/24", "fd00:30::1/64"})
