@@ -58,7 +58,6 @@ func TestCloudLayout(t *testing.T) {
 						if err == nil || !strings.Contains(out.Stdout, r.PodCIDR) || strings.Contains(out.Stdout, "10.202.1.0/24") {
 							return errors.New(out.Stdout)
 						}
-						t.Log(out.Stdout)
 						return nil
 					})
 				}
