@@ -37,7 +37,7 @@ func (n Network) Attach(req Request) (Result, error) {
 	}
 	if n.Standalone {
 		for _, r := range h.ranges {
-			if err := link.EnableForwarding(r.Gateway); err != nil {
+			if err := link.EnableForwarding(bridge, r.Gateway); err != nil {
 				return Result{}, err
 			}
 		}
@@ -119,6 +119,9 @@ func (h *host) attach(req Request, ns link.NetNS, bridge link.Link) (Result, err
 		return Result{}, err
 	}
 	pod := link.Pod{Veth: req.veth(), IfName: req.IfName, MAC: req.MAC}
+	if pod.Announce, err = h.mustAnnounce(req); err != nil {
+		return Result{}, err
+	}
 	if pod.MAC == nil {
 		pod.MAC = link.DeriveMAC(addresses[0])
 	}
@@ -160,6 +163,23 @@ func (h *host) attach(req Request, ns link.NetNS, bridge link.Link) (Result, err
 		result.Routes = append(result.Routes, Route{link.DefaultRoute(gateway), gateway})
 	}
 	return result, nil
+}
+
+// announceFlag exists once an address may have been used with another MAC than
+// its next pod will have. Until then no pod can have a wrong one cached, and ADD
+// is spared a broadcast, whose cost grows with the number of pods.
+const announceFlag = state.Dir + "/announce"
+
+func (h *host) mustAnnounce(req Request) (bool, error) {
+	switch {
+	case state.Exists(announceFlag):
+		return true, nil
+	case req.MAC != nil || len(req.Addresses) > 0:
+		return true, state.Write(announceFlag, nil)
+	}
+	// In a dual-stack pod the MAC follows the IPv4 address, so the IPv6 one must
+	// be new. That is certain while round robin cannot wrap.
+	return len(h.ranges) > 1 && h.ranges[1].Size() < 1<<32, nil
 }
 
 // lease takes one address from each range.

@@ -170,6 +170,10 @@ func (h *host) audit(store *ipam.Store, reclaim bool) (s survey, changed bool, e
 	if s, err = h.survey(store.Dir); err != nil {
 		return s, false, err
 	}
+	if !store.Sealed && len(s.pods) > 0 {
+		// Another plugin has been here, or the cursors may be lost.
+		_ = state.Write(announceFlag, nil)
+	}
 	// Without ranges it is not known which addresses need a lease.
 	store.Sealed = store.Sealed || !s.unsure && len(h.ranges) > 0 && store.Dir == h.leases()
 	var errs []error

@@ -3,6 +3,12 @@
 //
 // It speaks the protocol itself. The CNI library's helper cannot bound or clean
 // its input, demands CNI_PATH, and leaves cniVersion out of errors.
+//
+// The process lives for milliseconds, so the runtime is spared what only serves
+// a long life.
+//
+//go:debug updatemaxprocs=0
+//go:debug decoratemappings=0
 package main
 
 import (

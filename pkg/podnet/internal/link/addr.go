@@ -36,17 +36,16 @@ func (c *Conn) addresses(index int, filter []byte) ([]netip.Prefix, error) {
 	var all []netip.Prefix
 	// One family at a time: a dump of all of them drops the filters' errors.
 	for _, family := range []byte{unix.AF_INET, unix.AF_INET6} {
-		if family == unix.AF_INET6 && !hasIPv6() {
-			break
-		}
 		list, err := dump(c, unix.RTM_GETADDR, parseAddr, addrHeader(family, 0, 0, index), filter)
 		// The kernel flags a change on any link, but one link's few addresses
 		// fit in one message, which is consistent.
-		if err != nil && !errors.Is(err, errInterrupted) {
+		if family == unix.AF_INET6 && errors.Is(err, unix.EOPNOTSUPP) {
+			break // a kernel without IPv6
+		} else if err != nil && !errors.Is(err, errInterrupted) {
 			return nil, err
 		}
 		for _, p := range list {
-			if p.IsValid() && !slices.Contains(all, p) {
+			if p.IsValid() && (p.Addr().Is4() == (family == unix.AF_INET)) && !slices.Contains(all, p) {
 				all = append(all, p)
 			}
 		}
@@ -158,8 +157,10 @@ func parseRoute(b []byte) Route {
 
 // routeTo returns the route that a packet to a takes; zero if there is none.
 func (c *Conn) routeTo(a netip.Addr) (r Route) {
-	_ = c.query(unix.RTM_GETROUTE, 0, func(b []byte) { r = parseRoute(b) },
-		routeHeader(netip.PrefixFrom(a, a.BitLen()), 0, 0, 0, 0), attr(unix.RTA_DST, a.AsSlice()))
+	header := routeHeader(netip.PrefixFrom(a, a.BitLen()), 0, 0, 0, 0)
+	// Otherwise IPv6 also picks a source address, from among all links.
+	native.PutUint32(header[8:], unix.RTM_F_FIB_MATCH)
+	_ = c.query(unix.RTM_GETROUTE, 0, func(b []byte) { r = parseRoute(b) }, header, attr(unix.RTA_DST, a.AsSlice()))
 	return r
 }
 
@@ -199,8 +200,18 @@ func (c *Conn) addRoute(l Link, to netip.Prefix, protocol, scope byte, more []by
 // of the bridge for. The entry is checked and aged like a learnt one, and
 // losing it costs only that broadcast.
 func (c *Conn) seedNeighbour(l Link, a netip.Addr, mac net.HardwareAddr) {
-	header := native.AppendUint32([]byte{family(a), 0, 0, 0}, uint32(l.Index))
-	header = append(native.AppendUint16(header, unix.NUD_STALE), 0, 0)
-	_ = c.change(unix.RTM_NEWNEIGH, unix.NLM_F_CREATE|unix.NLM_F_REPLACE, header,
+	_ = c.change(unix.RTM_NEWNEIGH, unix.NLM_F_CREATE|unix.NLM_F_REPLACE, neighbourHeader(family(a), l, unix.NUD_STALE, 0),
 		attr(unix.NDA_DST, a.AsSlice()), attr(unix.NDA_LLADDR, mac))
+}
+
+// seedPort likewise tells the bridge which port a MAC is behind.
+func (c *Conn) seedPort(port Link, mac net.HardwareAddr) {
+	_ = c.change(unix.RTM_NEWNEIGH, unix.NLM_F_CREATE|unix.NLM_F_EXCL, neighbourHeader(unix.AF_BRIDGE, port, unix.NUD_REACHABLE, unix.NTF_MASTER),
+		attr(unix.NDA_LLADDR, mac))
+}
+
+// neighbourHeader is a struct ndmsg.
+func neighbourHeader(family byte, l Link, state uint16, flags byte) []byte {
+	header := native.AppendUint32([]byte{family, 0, 0, 0}, uint32(l.Index))
+	return append(native.AppendUint16(header, state), flags, 0)
 }

@@ -100,7 +100,11 @@ func (c *Conn) configureBridge(l *Link, b Bridge) (bool, error) {
 		parts = append(parts, big)
 	}
 	// A pod must not be able to advertise itself as the node's router.
-	changed, raErr := SetSysctl(conf6(l.Name, "accept_ra"), "0")
+	var changed bool
+	var raErr error
+	if l.acceptsRA || resized {
+		changed, raErr = SetSysctl(conf6(l.Name, "accept_ra"), "0")
+	}
 	if len(parts) == 0 && l.Up() && l.Promiscuous() == b.Promiscuous {
 		return changed || resized, raErr
 	}

@@ -15,6 +15,9 @@ const (
 	portForwarding  = 3
 	addrGenModeNone = 1
 	skipStats       = 1 << 3
+
+	// Places in a link's list of sysctl values.
+	confForwarding, confAcceptRA, confDisableIPv6 = 0, 3, 26
 )
 
 // The GSO and GRO sizes with and without BIG TCP.
@@ -40,6 +43,9 @@ type Link struct {
 	stp              bool
 	skipsNetfilter   bool
 	gsoSize, tsoSize int
+	// These save reading sysctls, whose lookup slows with every namespace.
+	hasIPv6, ipv6Off, acceptsRA bool
+	forwards4, forwards6        bool
 }
 
 // Up reports whether the link is administratively up.
@@ -88,9 +94,24 @@ func parseLink(b []byte) Link {
 			l.tsoSize = int(min(u32(v), bigTCPSize))
 		case unix.IFLA_LINKINFO:
 			l.parseInfo(v)
+		case unix.IFLA_AF_SPEC:
+			l.parseSysctls(v)
 		}
 	}
 	return l
+}
+
+func (l *Link) parseSysctls(families []byte) {
+	for family, list := range attrs(families, 0) {
+		for kind, v := range attrs(list, 0) {
+			on := func(place int) bool { return u32(v[min(4*place, len(v)):]) != 0 }
+			if family == unix.AF_INET && kind == unix.IFLA_INET_CONF {
+				l.forwards4 = on(confForwarding)
+			} else if family == unix.AF_INET6 && kind == unix.IFLA_INET6_CONF {
+				l.hasIPv6, l.forwards6, l.acceptsRA, l.ipv6Off = true, on(confForwarding), on(confAcceptRA), on(confDisableIPv6)
+			}
+		}
+	}
 }
 
 func (l *Link) parseInfo(info []byte) {

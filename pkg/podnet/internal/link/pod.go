@@ -109,6 +109,8 @@ type Pod struct {
 	MAC          net.HardwareAddr
 	// Addresses pair up with the bridge's gateways.
 	Addresses []netip.Prefix
+	// Announce tells every other pod about the MAC.
+	Announce bool
 }
 
 // Connect plugs a new veth into the bridge and configures the pod's end. When
@@ -129,12 +131,15 @@ func (c *Conn) Connect(bridge Link, b Bridge, ns NetNS, p Pod) (port Link, defau
 		return port, nil, err
 	}
 	err = ns.Do(func(pod *Conn) error {
-		end := Link{Index: port.Peer, Name: p.IfName, MAC: p.MAC, gsoSize: port.gsoSize, tsoSize: port.tsoSize}
+		end, err := pod.Get(p.IfName)
+		if err != nil {
+			return err
+		}
 		if defaults, err = pod.configure(end, b, p); err != nil {
 			return err
 		}
 		// Reading a link makes newer kernels finish its change of state at once.
-		err := settle(func() (string, error) {
+		err = settle(func() (string, error) {
 			for _, step := range []struct {
 				conn *Conn
 				link *Link
@@ -157,10 +162,12 @@ func (c *Conn) Connect(bridge Link, b Bridge, ns NetNS, p Pod) (port Link, defau
 		if err != nil {
 			return err
 		}
-		// Neighbours may know the address under the MAC of its last holder.
-		if err := pod.Announce(end); err != nil {
-			return err
+		if p.Announce {
+			if err := pod.Announce(end); err != nil {
+				return err
+			}
 		}
+		c.seedPort(port, p.MAC)
 		for i, address := range p.Addresses {
 			pod.seedNeighbour(end, b.Gateways[i].Addr(), bridge.MAC)
 			c.seedNeighbour(bridge, address.Addr(), p.MAC)
@@ -180,14 +187,13 @@ func (c *Conn) configure(end Link, b Bridge, p Pod) (defaults []netip.Addr, err 
 		return nil, err
 	}
 	addresses := p.Addresses
-	if hasIPv6() && b.MTU >= MinMTU6 {
+	if end.hasIPv6 {
 		err = errors.Join(writeSysctl(conf6(end.Name, "accept_ra"), "0"), c.set(end, attr(unix.IFLA_AF_SPEC, noLinkLocal())))
 	}
 	if slices.ContainsFunc(addresses, func(p netip.Prefix) bool { return p.Addr().Is6() }) {
 		addresses = append(slices.Clone(addresses), linkLocal(p.MAC))
-		for _, name := range []string{"lo", end.Name} {
-			_, sysctlErr := SetSysctl(conf6(name, "disable_ipv6"), "0")
-			err = errors.Join(err, sysctlErr)
+		if end.ipv6Off {
+			err = errors.Join(err, writeSysctl(conf6("lo", "disable_ipv6"), "0"), writeSysctl(conf6(end.Name, "disable_ipv6"), "0"))
 		}
 	}
 	if err != nil {

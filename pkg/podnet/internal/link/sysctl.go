@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
-	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -18,8 +17,6 @@ const (
 	// host's here.
 	hostSysctlDir = "/host/proc/sys/net/"
 )
-
-var hasIPv6 = sync.OnceValue(func() bool { return state.Exists(sysctlDir + "ipv6") })
 
 func conf4(name, key string) string { return "ipv4/conf/" + name + "/" + key }
 func conf6(name, key string) string { return "ipv6/conf/" + name + "/" + key }
@@ -55,8 +52,11 @@ func RouteLocalnet(name string) string { return conf4(name, "route_localnet") }
 // HasBridgeNetfilter reports whether the br_netfilter module is loaded.
 func HasBridgeNetfilter() bool { return state.Exists(sysctlDir + "bridge/bridge-nf-call-iptables") }
 
-// EnableForwarding turns on forwarding for a's family.
-func EnableForwarding(a netip.Addr) error {
+// EnableForwarding turns on forwarding for a's family, unless the bridge has it.
+func EnableForwarding(bridge Link, a netip.Addr) error {
+	if a.Is4() && bridge.forwards4 || a.Is6() && bridge.forwards6 {
+		return nil
+	}
 	if a.Is4() {
 		_, err := SetSysctl("ipv4/ip_forward", "1")
 		return err
