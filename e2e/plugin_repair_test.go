@@ -67,7 +67,7 @@ func TestRepairPods(t *testing.T) {
 		n.wantPodTraffic(a, b)
 		n.Lab.Must(errors.Join(a.Check(), answers(n.Lab.Outside, n.IP(lab.V4), 8080, a, netip.Addr{})))
 	}
-	n.Lab.Must(n.Snapshot().Without(`^nft .*(elements|comment "veth)|^qdisc ingress|^link k3sb`).Equal(healthy.Without(`^link k3sb`)))
+	n.Lab.Must(n.Snapshot().Without(`^nft .*(elements|comment "veth)|^qdisc ingress|^link k3sb|k3snet/announce`).Equal(healthy.Without(`^link k3sb`)))
 
 	got := n.list()
 	if text := fmt.Sprintln(len(got), got[0].Name, got[0].Addresses, got[0].HostPorts, got[0].Shaped, got[1].Shaped); text != "2 a [10.42.1.2 fd00:42:0:1::2] [8080->7000/tcp 8080->7000/udp] true false\n" {
@@ -114,20 +114,34 @@ func TestRepairFollowsTheNode(t *testing.T) {
 		node.MTU, node.PodCIDRs = 9000, []netip.Prefix{netip.MustParsePrefix("10.42.7.0/24"), netip.MustParsePrefix("fd00:42:0:7::/64")}
 	})
 	n.repair(node, "bridge")
+	if mtu := n.Link("cni0").Attrs().MTU; mtu != 1450 {
+		t.Errorf("the bridge has MTU %d beside a port of 1450", mtu)
+	}
 	fresh := n.AddPod("fresh")
 	for _, f := range n.Lab.Families() {
 		n.Lab.Must(fresh.SeenAs(n.IP(f), fresh.IP(f)))
 	}
-	if fresh.IP(lab.V4).String() != "10.42.7.2" || n.Link("cni0").Attrs().MTU != 1450 {
-		t.Errorf("address %s, bridge MTU %d", fresh.IP(lab.V4), n.Link("cni0").Attrs().MTU)
+	if fresh.IP(lab.V4).String() != "10.42.7.2" || old.MTU() != 9000 {
+		t.Errorf("the new pod has %s, the old one MTU %d", fresh.IP(lab.V4), old.MTU())
 	}
 	wantCNIError(t, old.Check(), 100, "outside the node's pod ranges")
 	n.Lab.Must(old.Del())
 	n.wantLeases(fresh)
-	n.repair(node, "bridge")
+	n.repair(node)
 	n.Lab.Must(n.PingSize(fresh.IP(lab.V4), 9000))
 
-	n.addWith("loaded", loaded(8080))
+	// Pods from before and after a change of MTU exchange large datagrams.
+	peer := n.AddPod("peer")
+	for _, mtu := range []int{1300, 4000} {
+		node = n.playDaemon(func(changed *podnet.Node) { changed.MTU, changed.PodCIDRs = mtu, node.PodCIDRs })
+		n.repair(node)
+		n.Lab.Must(fresh.Datagram(peer.IP(lab.V4), 20000))
+		newer := n.addWith("newer", loaded(mtu))
+		for _, f := range n.Lab.Families() {
+			n.Lab.Must(errors.Join(fresh.Datagram(newer.IP(f), 8000), newer.Datagram(fresh.IP(f), 8000), fresh.Check()))
+		}
+	}
+
 	before := n.Snapshot()
 	var planned, removed []string
 	n.Must(func() (err error) { planned, err = podnet.Remove("cni0", true); return err })
@@ -257,4 +271,33 @@ func (n *pluginNode) mapLikePortmap(backend string, p *lab.Pod, port int) {
 			chain prerouting { type nat hook prerouting priority -100; fib daddr type local jump hostports; }
 		}`, port, p.IP(lab.V4), lab.Port, id)
 	}
+}
+
+// The daemon, with a container's rights, notices the damage by itself.
+func TestDaemonRepairsPods(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Options{Nodes: 1, Stack: lab.Dual})
+	n := &pluginNode{Node: l.Nodes[0], t: t}
+	a, b := n.addWith("a", loaded(8080)), n.AddPod("b")
+	for _, damage := range []string{"ip link del cni0", "ip addr flush dev cni0", "ip link set $veth nomaster", "nft flush ruleset", "ip link del k3sb${veth#veth}"} {
+		n.Sh("veth=%s; %s", hostVeth(a), damage)
+		l.Eventually("the repair of: "+damage, a.Check)
+		n.wantPodTraffic(a, b)
+		for _, f := range l.Families() {
+			l.Must(answers(l.Outside, n.IP(f), 8080, a, l.Outside.IP(f)))
+		}
+	}
+	n.crash(b)
+	l.Eventually("the dead pod's leases go", func() error {
+		if leases := n.leases(); len(leases) != 2 {
+			return fmt.Errorf("leases %v", leases)
+		}
+		return nil
+	})
+
+	// Pods come and go while the daemon is down.
+	n.KillDaemon()
+	c := n.addWith("c", loaded(8081))
+	l.Must(errors.Join(answers(l.Outside, n.IP(lab.V6), 8081, c, netip.Addr{}), a.Del(), c.Del()))
+	n.wantNoPods()
 }

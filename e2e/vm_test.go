@@ -10,6 +10,8 @@ import (
 var vmTests = []string{
 	"TestBackendsFromNodesFile/vxlan-dual",
 	"TestKernelWireGuard",
+	"TestPluginStandsAlone/dual",
+	"TestHostPortTakesOverUDPFlows",
 	"TestFastPath/vxlan-dual-on-ipv4",
 	"TestFastPathRestartAndRemoval",
 	"TestInstallLoadsBridgeNetfilter",

@@ -54,6 +54,7 @@ func (n Network) Attach(req Request) (Result, error) {
 	if err := h.links.CreateVeth(veth, req.IfName, ns, h.bridge.MTU); err != nil {
 		return Result{}, err
 	}
+	h.resizePods(bridge)
 	result, err := h.attach(req, ns, bridge)
 	if err != nil {
 		if undo := h.detach(req.Attachment); undo != nil {
@@ -127,7 +128,7 @@ func (h *host) attach(req Request, ns link.NetNS, bridge link.Link) (Result, err
 	}
 	entries := entriesFor(pod.Veth, req.HostPorts, addresses)
 	rec := record{Network: h.Name, ContainerID: req.ContainerID, IfName: req.IfName, Namespace: req.Namespace, Name: req.Name,
-		Leases: h.leases(), Addresses: addresses, MTU: h.bridge.MTU, HostPorts: len(entries) > 0, Limits: req.Bandwidth.limits()}
+		NetNS: req.NetNS, Leases: h.leases(), Addresses: addresses, MTU: h.bridge.MTU, HostPorts: len(entries) > 0, Limits: req.Bandwidth.limits()}
 	if err := rec.write(); err != nil {
 		return Result{}, err
 	}
@@ -141,6 +142,15 @@ func (h *host) attach(req Request, ns link.NetNS, bridge link.Link) (Result, err
 	port, defaults, err := h.links.Connect(bridge, h.bridge, ns, pod)
 	if err != nil {
 		return Result{}, err
+	}
+	if bridge.MTU != port.MTU {
+		links, _, err := h.links.List()
+		if err == nil {
+			_, err = h.links.FitBridge(h.bridge, links)
+		}
+		if err != nil {
+			return Result{}, err
+		}
 	}
 	if err := shaping.Apply(h.links, port, rec.Limits); err != nil {
 		return Result{}, err

@@ -81,7 +81,7 @@ func (c *checker) inside(pod *link.Conn) error {
 	c.expect(end.Index == c.port.Peer && end.Peer == c.port.Index, "the pod's %s is not the peer of %s", name, c.port.Name)
 	c.expect(end.Up(), "the pod's %s is down", name)
 	c.expect(c.want.Pod.MAC == nil || bytes.Equal(end.MAC, c.want.Pod.MAC), "the pod's %s has MAC %s, not %s", name, end.MAC, c.want.Pod.MAC)
-	c.expect(c.want.Pod.MTU == 0 || end.MTU == c.want.Pod.MTU, "the pod's %s has MTU %d, not %d", name, end.MTU, c.want.Pod.MTU)
+	c.expect(c.want.Pod.MTU == 0 || end.MTU == c.want.Pod.MTU || end.MTU == c.rec.MTU, "the pod's %s has MTU %d, not %d", name, end.MTU, c.want.Pod.MTU)
 	c.expect(end.MTU <= c.port.MTU, "the pod's %s has MTU %d, more than the MTU %d of %s", name, end.MTU, c.port.MTU, c.port.Name)
 
 	have, err := pod.Addresses(end)

@@ -21,6 +21,7 @@ type record struct {
 	IfName      string         `json:"ifName"`
 	Namespace   string         `json:"namespace,omitempty"`
 	Name        string         `json:"name,omitempty"`
+	NetNS       string         `json:"netns"`
 	Leases      ipam.Dir       `json:"leases"`
 	Addresses   []netip.Addr   `json:"addresses"`
 	MTU         int            `json:"mtu"`

@@ -55,7 +55,7 @@ func Remove(bridge string, dryRun bool) (removed []string, err error) {
 		removed = append(removed, "nftables table bridge "+dedupe.Name)
 	}
 
-	paths := []string{recordDir, nodeFile, announceFlag}
+	paths := []string{recordDir, nodeFile, announceFlag, mtuFile}
 	// With no bridge at all, leases can still serve pods on one of another name.
 	othersLive := slices.ContainsFunc(s.pods, func(p *port) bool { return !link.IsPodName(p.Name) })
 	if found.IsOurBridge() || found.Index == 0 && !othersLive {

@@ -42,7 +42,7 @@ func Repair(n Node) (repaired []string, err error) {
 		if bridge.Index != 0 {
 			note("bridge")(h.retireBridges(s))
 			note("port")(h.repairPorts(bridge, s))
-			note("bridge")(h.fitBridge(bridge, s))
+			note("bridge")(h.fitBridge(s))
 		}
 		if len(s.lost) > 0 || n.Reclaim && len(s.dead) > 0 {
 			note("lease")(h.repairLeases())
@@ -92,7 +92,7 @@ func (h *host) repairPorts(bridge link.Link, s survey) (changed bool, err error)
 			continue
 		}
 		fixed, portErr := h.links.EnsurePort(bridge, h.bridge, p.Link, h.mark(Attachment(p.owner)))
-		// A pod keeps the MTU that it was made with.
+		// The two ends must agree, and only ADD can change the pod's.
 		if rec := p.record(); portErr == nil && rec.MTU != 0 && rec.MTU != p.MTU {
 			fixed, portErr = true, h.links.SetMTU(&p.Link, rec.MTU)
 		}
@@ -109,7 +109,7 @@ func (h *host) repairPorts(bridge link.Link, s survey) (changed bool, err error)
 	return changed, err
 }
 
-func (h *host) fitBridge(bridge link.Link, s survey) (bool, error) {
+func (h *host) fitBridge(s survey) (bool, error) {
 	links := map[int]link.Link{}
 	for _, l := range s.links {
 		links[l.Index] = l
@@ -117,7 +117,6 @@ func (h *host) fitBridge(bridge link.Link, s survey) (bool, error) {
 	for _, p := range s.pods {
 		links[p.Index] = p.Link // as repaired
 	}
-	maps.DeleteFunc(links, func(_ int, l link.Link) bool { return l.Master != bridge.Index })
 	return h.links.FitBridge(h.bridge, slices.Collect(maps.Values(links)))
 }
 

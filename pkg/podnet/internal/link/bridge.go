@@ -2,6 +2,7 @@ package link
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -25,8 +26,8 @@ type Bridge struct {
 	Hairpin, Promiscuous, BigTCP bool
 }
 
-// EnsureBridge makes the bridge what b says, and writes nothing if it is. An
-// MTU below b's is left to FitBridge. Several processes may call it at once.
+// EnsureBridge makes the bridge what b says, and writes nothing if it is. The
+// MTU of a working bridge is left to FitBridge. Several processes may call it at once.
 func (c *Conn) EnsureBridge(b Bridge) (l Link, changed bool, err error) {
 	if l, err = c.Get(b.Name); IsGone(err) {
 		changed = true
@@ -86,7 +87,7 @@ func (c *Conn) configureBridge(l *Link, b Bridge) (bool, error) {
 		parts = append(parts, attr(unix.IFLA_ADDRESS, mac))
 	}
 	// On its own and first, since the IPv6 settings come and go with the MTU.
-	resized := l.MTU > b.MTU || l.MTU < b.leastMTU() || !marked && !l.Up() && l.MTU != b.MTU
+	resized := l.MTU < b.leastMTU() || !marked && !l.Up() && l.MTU != b.MTU
 	if resized {
 		if err := c.SetMTU(l, b.MTU); err != nil {
 			return false, err
@@ -162,17 +163,21 @@ func neighbourOf(gateway netip.Prefix) netip.Addr {
 	return a
 }
 
-// FitBridge gives the bridge the largest MTU, up to b's, that all ports carry.
-func (c *Conn) FitBridge(b Bridge, ports []Link) (changed bool, err error) {
+// FitBridge gives the bridge the least MTU of its ports among links, or b's if
+// it has none. It must not go below its pods' MTU even when b's does: bridge
+// netfilter drops the fragments that are larger than the bridge's.
+func (c *Conn) FitBridge(b Bridge, links []Link) (changed bool, err error) {
 	bridge, err := c.Get(b.Name)
 	if err != nil {
 		return false, err
 	}
-	mtu := b.MTU
-	for _, port := range ports {
-		mtu = min(mtu, port.MTU)
+	mtu := 0
+	for _, l := range links {
+		if l.Master == bridge.Index && (mtu == 0 || l.MTU < mtu) {
+			mtu = l.MTU
+		}
 	}
-	if mtu = max(mtu, b.leastMTU()); mtu == bridge.MTU {
+	if mtu = max(cmp.Or(mtu, b.MTU), b.leastMTU()); mtu == bridge.MTU {
 		return false, nil
 	}
 	return true, c.SetMTU(&bridge, mtu)
