@@ -45,7 +45,7 @@ func TestFastPathRestartAndRemoval(t *testing.T) {
 	lost := make(chan error, 1)
 	go func() {
 		var err error
-		for ; err == nil && !stop.Load(); time.Sleep(time.Millisecond) {
+		for ; err == nil && !stop.Load(); time.Sleep(lab.Timeout / 2000) {
 			err = flow.trip()
 		}
 		lost <- err
