@@ -81,6 +81,10 @@ func (d *daemon) replan(w work) error {
 	if old := d.plan; old == nil || old.Offer.Public != p.Offer.Public || old.MTU != p.MTU || !slices.Equal(old.PodCIDRs, p.PodCIDRs) {
 		slog.Info("this node", "podCIDRs", p.PodCIDRs, "interface", p.Uplink.Link().Name, "addresses", p.Offer.Local.List(), "public", p.Offer.Public.List(), "mtu", p.MTU)
 	}
+	if d.client != nil && d.plan != nil && d.plan.Offer.Local != p.Offer.Local {
+		// A connection from the old address would hold up the news for seconds.
+		d.client.Reconnect()
+	}
 	d.self, d.plan = self, p
 	return nil
 }

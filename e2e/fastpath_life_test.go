@@ -97,11 +97,11 @@ func TestFastPathRefusedCostsOnlySpeed(t *testing.T) {
 func wantFastPathStatus(n *lab.Node, text string) {
 	n.Lab.T.Helper()
 	n.Lab.Eventually("the status says "+text, func() error {
-		status, err := n.Status()
-		if err == nil && !strings.Contains(status, text) {
-			err = errors.New(status)
+		r, _ := n.Command("status")
+		if !strings.Contains(r.Stdout, text) {
+			return errors.New(r.Stdout + r.Stderr)
 		}
-		return err
+		return nil
 	})
 }
 

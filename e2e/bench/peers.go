@@ -23,7 +23,7 @@ func benchPeers(b *bench) {
 	entry := func(name string, addr, pods any) string {
 		return fmt.Sprintf("  - name: %s\n    addresses: [%v]\n    podCIDRs: [%v]\n", name, addr, pods)
 	}
-	real := func(m *lab.Node) string { return entry(m.Name, m.IP(lab.V4), m.PodCIDR(lab.V4)) } //nolint:revive // no complex numbers here
+	listed := func(m *lab.Node) string { return entry(m.Name, m.IP(lab.V4), m.PodCIDR(lab.V4)) }
 	n.Bare, n.Args = true, []string{"--nodes-file=/etc/k3snet/nodes.yaml"}
 
 	sizes := []int{b.size(5000, 20), b.size(20000, 50), b.size(50000, 200)}
@@ -38,11 +38,11 @@ func benchPeers(b *bench) {
 		for i, peers := range sizes {
 			b.progress("%d peers, round %d", peers, round+1)
 			var file strings.Builder
-			file.WriteString("nodes:\n" + real(ends[0]) + real(n))
+			file.WriteString("nodes:\n" + listed(ends[0]) + listed(n))
 			for j := range peers {
 				file.WriteString(entry(madeUpPeer(j)))
 			}
-			n.WriteFile("/etc/k3snet/nodes.yaml", file.String()+real(ends[1]))
+			n.WriteFile("/etc/k3snet/nodes.yaml", file.String()+listed(ends[1]))
 			p, took := b.coldStart(contender{n, ours}, peers)
 			speed[i].add(ours, ms(took))
 			n.WaitReady()

@@ -45,6 +45,13 @@ func PrintStatus(w io.Writer, s *health.Status) error {
 	if n.WireGuardKey != "" {
 		row("Public key", n.WireGuardKey)
 	}
+	if f := s.FastPath; f != nil {
+		row("Fast path", fmt.Sprintf("%d pods, %d left out as shaped; packets: %d local, %d vxlan, %d direct",
+			f.Pods, f.ShapedPods, f.Packets["local"], f.Packets["vxlan"], f.Packets["direct"]))
+		for _, limit := range f.Limits {
+			row("Fast path", limit)
+		}
+	}
 	for _, c := range s.Conditions {
 		if !c.OK {
 			row("FAULT", c.String())

@@ -21,6 +21,7 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/client-go/util/connrotation"
 )
 
 // Patch types.
@@ -37,8 +38,9 @@ var ErrNoCluster = errors.New("not running in a Kubernetes pod: give --kubeconfi
 
 // Client talks to one API server.
 type Client struct {
-	http *http.Client
-	base *url.URL
+	http   *http.Client
+	base   *url.URL
+	dialer *connrotation.Dialer
 }
 
 // Connect uses kubeconfig, or else the in-cluster credentials. A non-empty
@@ -93,7 +95,7 @@ func newClient(cfg *rest.Config) (*Client, error) {
 	cfg.DisableCompression = true
 	// A watch is silent for minutes, so only keepalives reveal a server that
 	// vanished without a reset. The short dial timeout bounds reconnection.
-	cfg.Dial = (&net.Dialer{
+	dialer := connrotation.NewDialer((&net.Dialer{
 		Timeout:         3 * time.Second,
 		KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 3 * time.Second, Interval: time.Second, Count: 7},
 		// Keepalives pause while data is unacknowledged, as it stays for good
@@ -102,7 +104,8 @@ func newClient(cfg *rest.Config) (*Client, error) {
 			failed := c.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, 10_000) })
 			return errors.Join(failed, err)
 		},
-	}).DialContext
+	}).DialContext)
+	cfg.Dial = dialer.DialContext
 	base, _, err := rest.DefaultServerUrlFor(cfg)
 	if err != nil {
 		return nil, fmt.Errorf("the API server's address: %w", err)
@@ -111,7 +114,13 @@ func newClient(cfg *rest.Config) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("loading the Kubernetes credentials: %w", err)
 	}
-	return &Client{http: client, base: base}, nil
+	return &Client{http: client, base: base, dialer: dialer}, nil
+}
+
+// Reconnect ends the open connections, and the requests on them.
+func (c *Client) Reconnect() {
+	c.dialer.CloseAll()
+	c.http.CloseIdleConnections()
 }
 
 // Host returns the API server's host name or address.
