@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -136,14 +137,7 @@ func (c ownChain) place(others []string) int {
 	return len(others)
 }
 
-func rejectsAll(rule string) bool {
-	if rest, ok := strings.CutPrefix(rule, "-m comment --comment "); ok {
-		if i := strings.LastIndex(rest, " -j "); i >= 0 && (!strings.Contains(rest[:i], " ") || strings.HasPrefix(rest, `"`) && strings.HasSuffix(rest[:i], `"`)) {
-			rule = rest[i+1:]
-		}
-	}
-	return rule == "-j DROP" || strings.HasPrefix(rule, "-j REJECT")
-}
+var rejectsAll = regexp.MustCompile(`^(-m comment --comment (\S+|"([^"\\]|\\.)*") )?-j (DROP$|REJECT( |$))`).MatchString
 
 // ensure makes the chain hold rules, and reports whether it had to write.
 func (t tool) ensure(c ownChain, rules []xtRule) (bool, error) {
