@@ -7,6 +7,7 @@ import (
 	"maps"
 	"math/rand/v2"
 	"os"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -105,7 +106,12 @@ func newChaos(t *testing.T, seed uint64, fast bool) *chaos {
 }
 
 func (c *chaos) foreignState() lab.Snapshot {
-	return c.node.Kernel().Matching(foreignState).Without(`^sysctl|^route multicast|k3snet`)
+	state := c.node.Kernel().Matching(foreignState).Without(`^sysctl|^route multicast|k3snet`)
+	for i, line := range state {
+		// Our chain shifts the lines of iptables' listing.
+		state[i] = regexp.MustCompile(`^iptables filter \d+`).ReplaceAllString(line, "iptables")
+	}
+	return state
 }
 
 func (c *chaos) step(kills bool) {

@@ -25,7 +25,8 @@ const (
 	maxObject   = 16 << 20
 	listTimeout = 5 * time.Minute
 	// maxRetry keeps reconnection after an outage under five seconds.
-	maxRetry = 2 * time.Second
+	maxRetry     = 2 * time.Second
+	refusalGrace = 10 * time.Second
 )
 
 // API follows the Nodes of a Kubernetes cluster.
@@ -35,7 +36,8 @@ type API struct {
 	decoder decoder
 	buf     []byte
 	// version is where the next watch resumes; empty calls for a list.
-	version string
+	version      string
+	refusedSince time.Time
 }
 
 // NewAPI returns a source that fills store. self names this node; prefix
@@ -62,7 +64,7 @@ func (a *API) Follow(ctx context.Context) {
 		case errors.Is(err, errResume):
 			a.version = ""
 		case err != nil:
-			a.store.setErr(err)
+			a.store.setErr(a.soften(err))
 		}
 		if time.Since(start) > 10*time.Second {
 			delay = 0
@@ -74,6 +76,22 @@ func (a *API) Follow(ctx context.Context) {
 		case <-time.After(delay/2 + rand.N(delay/2)):
 		}
 	}
+}
+
+// soften reports a refusal as an outage until it has lasted: an API server that
+// is starting refuses everyone until it has read its roles.
+func (a *API) soften(err error) error {
+	if !kube.Refused(err) {
+		a.refusedSince = time.Time{}
+		return err
+	}
+	if a.refusedSince.IsZero() {
+		a.refusedSince = time.Now()
+	}
+	if a.store.View().Synced && time.Since(a.refusedSince) < refusalGrace {
+		return errors.New(err.Error())
+	}
+	return err
 }
 
 // Load lists the Nodes once. The list is read one Node at a time, and the
@@ -214,6 +232,7 @@ func (a *API) watch(ctx context.Context) error {
 		return err
 	}
 	defer func() { _ = body.Close() }()
+	a.refusedSince = time.Time{}
 	a.store.setErr(nil)
 	r := bufio.NewReaderSize(body, 32<<10)
 	for {

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"golang.org/x/time/rate"
 )
 
 // The conditions' names.
@@ -85,6 +87,8 @@ func (c Condition) String() string {
 type Conditions struct {
 	mu   sync.Mutex
 	list []Condition
+	// rewordings bounds the log lines of a fault whose details keep changing.
+	rewordings map[string]*rate.Limiter
 }
 
 // Set records c, and logs it if it is news.
@@ -95,6 +99,10 @@ func (cs *Conditions) Set(c Condition) {
 	if i < 0 {
 		i = len(cs.list)
 		cs.list = append(cs.list, Condition{OK: true, Since: time.Now()})
+		if cs.rewordings == nil {
+			cs.rewordings = map[string]*rate.Limiter{}
+		}
+		cs.rewordings[c.Name] = rate.NewLimiter(rate.Every(30*time.Second), 5)
 	}
 	old := cs.list[i]
 	if c.Since = old.Since; c.OK != old.OK {
@@ -103,7 +111,7 @@ func (cs *Conditions) Set(c Condition) {
 	c.Message = strings.ReplaceAll(c.Message, "\n", "; ")
 	cs.list[i] = c
 	switch {
-	case !c.OK && (old.OK || old.Message != c.Message):
+	case !c.OK && (old.OK || old.Message != c.Message && cs.rewordings[c.Name].Allow()):
 		slog.Warn(c.Message, "condition", c.Name, "advice", c.Advice)
 	case c.OK && !old.OK:
 		slog.Info("in order now", "condition", c.Name)

@@ -66,7 +66,9 @@ func (c *Cluster) ImportArchive(archive string) {
 	errs := make([]error, len(c.Nodes))
 	var wg sync.WaitGroup
 	for i, n := range c.Nodes {
-		wg.Go(func() { _, errs[i] = n.Try("ctr", "--connect-timeout=60s", "--namespace=k8s.io", "images", "import", archive) })
+		wg.Go(func() {
+			_, errs[i] = n.Try("ctr", "--connect-timeout=60s", "--namespace=k8s.io", "images", "import", archive)
+		})
 	}
 	wg.Wait()
 	c.Must(errors.Join(errs...))
