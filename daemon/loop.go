@@ -24,7 +24,6 @@ func (d *daemon) loop(ctx context.Context) error {
 	defer audit.Stop()
 	retry, trim := time.NewTimer(0), time.NewTimer(time.Second)
 	delay, armed := firstRetry, true
-	legacy := d.firewall.LegacyPoller()
 
 	d.failed = everything
 	for ctx.Err() == nil {
@@ -37,7 +36,7 @@ func (d *daemon) loop(ctx context.Context) error {
 			w, armed = d.failed, false
 			delay = min(2*delay, lastRetry)
 		case <-poll.C:
-			w = checkFiles | ruleWork(legacy.Poll())
+			w = checkFiles | ruleWork(d.firewall.PollLegacy())
 			d.reportInterference()
 			d.sendEvents(ctx)
 		case <-audit.C:

@@ -31,13 +31,14 @@ func envNumber(t *testing.T, name string, otherwise int) int {
 	return n
 }
 
-// chaos is one node under attack, beside a model of what it should end as.
+// chaos is one node that suffers faults, beside a model of what it should end as.
 type chaos struct {
 	*lab.Lab
 	rand       *rand.Rand
 	node, peer *lab.Node
 	pods       []*lab.Pod
-	made       int
+	// made counts the sandboxes, and started those whose ADD succeeded.
+	made, started int
 	// phantoms has the address of each Node with no machine; "" if it has junk.
 	phantoms map[int]string
 	// clean is the node's state with no phantom and no pod; foreign is not ours.
@@ -79,6 +80,9 @@ func TestChaos(t *testing.T) {
 				}
 			}
 			c.finish()
+			if t.Logf("%d of %d ADDs succeeded", c.started, c.made); c.started == 0 {
+				t.Error("no pod ever started")
+			}
 			if last := c.footprint(); last.descriptors > first.descriptors+8 {
 				t.Errorf("the daemon went from %d descriptors to %d", first.descriptors, last.descriptors)
 			}
@@ -120,7 +124,7 @@ func (c *chaos) step(kills bool) {
 		c.changeNode()
 	case roll < 55:
 		c.damage()
-	case roll < 70:
+	case roll < 75:
 		c.addPod()
 	case roll < 85:
 		c.removePod()
@@ -175,7 +179,7 @@ func (c *chaos) fillDisk(full bool) {
 // conf stands in for the runtime's cached conflist, which damage cannot reach.
 func (c *chaos) conf() *libcni.NetworkConfigList {
 	conf, err := libcni.NetworkConfFromBytes([]byte(`{"name": "cbr0", "cniVersion": "1.0.0", "plugins": [
-		{"type": "k3snet", "capabilities": {"portMappings": true, "bandwidth": true}}]}`))
+		{"type": "k3snet", "daemonWaitSeconds": 0, "capabilities": {"portMappings": true, "bandwidth": true}}]}`))
 	c.Must(err)
 	return conf
 }
@@ -194,12 +198,12 @@ func (c *chaos) within(limit time.Duration, p *lab.Pod, add bool) error {
 }
 
 // limit is short enough to kill the plugin somewhere in its work, one time in
-// three. The other keeps an ADD from waiting long for a daemon that is down.
+// three.
 func (c *chaos) limit() time.Duration {
 	if c.rand.IntN(3) == 0 {
 		return time.Duration(1000+c.rand.IntN(8000)) * time.Microsecond
 	}
-	return 200 * time.Millisecond
+	return lab.Patience
 }
 
 func (c *chaos) addPod() {
@@ -216,7 +220,7 @@ func (c *chaos) addPod() {
 		p.Runtime.CapabilityArgs["bandwidth"] = map[string]any{"egressRate": 1e8}
 	}
 	if c.within(c.limit(), p, true) == nil {
-		c.pods = append(c.pods, p)
+		c.pods, c.started = append(c.pods, p), c.started+1
 		return
 	}
 	_ = p.Del() // as a runtime does; if that fails too, the sandbox just goes
@@ -224,7 +228,7 @@ func (c *chaos) addPod() {
 }
 
 func (c *chaos) removePod() {
-	if len(c.pods) == 0 {
+	if len(c.pods) < 4 {
 		return
 	}
 	i := c.rand.IntN(len(c.pods))

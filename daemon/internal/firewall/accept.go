@@ -33,6 +33,9 @@ func (f *Firewall) AcceptForward(p *plan.Plan) error {
 			continue
 		}
 		changed, err := t.ensure(acceptChain, rules)
+		if changed {
+			f.polled = nil
+		}
 		switch {
 		case errors.Is(err, exec.ErrNotFound) && t.flavour == nft && !dropsByDefault(t):
 		case err != nil:

@@ -51,6 +51,9 @@ type Firewall struct {
 	accepting bool
 	swept     bool
 	stale     staleFlows
+	// polled is iptables-legacy as last seen. A write forgets it: the same
+	// damage, done again before the next poll, would look like no change.
+	polled map[legacyTable]tableInfo
 }
 
 // New picks the mode, and fails if the host cannot do the one asked for. It
@@ -97,7 +100,9 @@ func (f *Firewall) Apply(p *plan.Plan, names map[string]string, audit bool) erro
 	if f.unsure = err != nil; err != nil {
 		return err
 	}
-	f.last = want
+	if f.last = want; did.rules && f.active == f.xt {
+		f.polled = nil
+	}
 	if same && (did.rules || did.sets && maps.EqualFunc(last.sets, want.sets, slices.Equal)) {
 		f.repaired("firewall")
 	}

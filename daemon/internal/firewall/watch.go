@@ -53,12 +53,6 @@ func (f *Firewall) Classify(m rtnl.Message) (t Touched) {
 	}
 }
 
-// LegacyPoller notices changes to iptables-legacy, which announces none.
-type LegacyPoller struct {
-	firewall *Firewall
-	last     map[legacyTable]tableInfo
-}
-
 type legacyTable struct {
 	family cluster.Family
 	name   string
@@ -68,29 +62,23 @@ type legacyTable struct {
 // built-in chains, the number of rules and their size.
 type tableInfo [84]byte
 
-// LegacyPoller returns a poller that takes the present state as known.
-func (f *Firewall) LegacyPoller() *LegacyPoller {
-	p := &LegacyPoller{firewall: f}
-	p.Poll()
-	return p
-}
-
-// Poll runs no command, takes no lock and reads no rule.
-func (p *LegacyPoller) Poll() (t Touched) {
-	iptablesMode := p.firewall.mode == config.FirewallIPTables
+// PollLegacy notices changes to iptables-legacy, which announces none. It runs
+// no command, takes no lock and reads no rule.
+func (f *Firewall) PollLegacy() (t Touched) {
+	iptablesMode := f.mode == config.FirewallIPTables
 	now := map[legacyTable]tableInfo{}
-	for _, f := range cluster.Families {
-		for _, name := range legacyTables(f) {
+	for _, family := range cluster.Families {
+		for _, name := range legacyTables(family) {
 			if name != acceptChain.table && !iptablesMode {
 				continue
 			}
-			id := legacyTable{f, name}
-			if now[id] = readInfo(id); now[id] != p.last[id] {
+			id := legacyTable{family, name}
+			if now[id] = readInfo(id); now[id] != f.polled[id] {
 				t = Touched{Rules: iptablesMode, HostPorts: iptablesMode, Forward: t.Forward || name == acceptChain.table}
 			}
 		}
 	}
-	p.last = now
+	f.polled = now
 	return t
 }
 
