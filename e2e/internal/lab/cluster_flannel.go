@@ -8,7 +8,7 @@ import (
 
 // flannelManifest has the shape of flannel's own where a migration can tell:
 // its arguments, rights, files and the order in which they appear.
-const flannelManifest = `
+const flannelManifest = `---
 {apiVersion: v1, kind: Namespace, metadata: {name: kube-flannel}}
 ---
 {apiVersion: v1, kind: ServiceAccount, metadata: {name: flannel, namespace: kube-flannel}}
