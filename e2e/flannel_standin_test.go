@@ -25,7 +25,7 @@ var (
 
 // flannelCases are those that real flannel can run on any kernel.
 var flannelCases = []flannelCase{
-	{"vxlan-ipv4", lab.IPv4, lab.Flannel{}, nil},
+	{"vxlan-ipv4", lab.IPv4, lab.Flannel{CNIVersion: "0.3.1"}, nil},
 	{"vxlan-dual-nftables", lab.Dual, lab.Flannel{Backend: oddVXLAN, NFTables: true}, []string{"--vxlan-vni=7", "--vxlan-port=4789"}},
 	{"direct-routing-ipv4", lab.IPv4, lab.Flannel{Backend: directRouting}, []string{"--vxlan-direct-routing"}},
 	{"direct-routing-dual", lab.Dual, lab.Flannel{Backend: directRouting}, []string{"--vxlan-direct-routing"}},

@@ -16,7 +16,7 @@ func TestMigrate(t *testing.T) {
 	t.Run("vxlan", func(t *testing.T) { migrateAndRollBack(t, lab.Flannel{Backend: oddVXLAN}) })
 	t.Run("host-gw", func(t *testing.T) {
 		lab.Peer(t, "flanneld") // with the stand-in, TestTakeoverAndRollback says as much
-		migrateAndRollBack(t, lab.Flannel{Backend: hostGW})
+		migrateAndRollBack(t, lab.Flannel{Backend: hostGW, CNIVersion: "0.3.1"})
 	})
 }
 
@@ -99,6 +99,16 @@ func migrateAndRollBack(t *testing.T, flannel lab.Flannel) {
 	migrate(`!there is no Node "n9"`, "--node=n9")
 	if objects() != objectsBefore {
 		t.Errorf("the dry run changed objects:\n%s\nto:\n%s", objectsBefore, objects())
+	}
+
+	t.Log("one daemon's refusal stops the run before flannel is touched")
+	const pin = "flannel.alpha.coreos.com/public-ip-overwrite"
+	c.Kubectl("annotate", "node", "n3", pin+"=192.168.77.99")
+	migrate("!node n3: flannel uses address 192.168.77.13 but k3snet would use 192.168.77.99")
+	c.Kubectl("annotate", "node", "n3", pin+"-")
+	c.Must(network().Equal(before))
+	if flannelSpec() != specBefore {
+		t.Errorf("flannel's DaemonSet is now %s", flannelSpec())
 	}
 
 	killAt("n1: stopping flannel")

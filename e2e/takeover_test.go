@@ -187,6 +187,9 @@ func TestTakeoverAndRollback(t *testing.T) {
 			n.StartDaemon()
 			n.WaitLog(takeoverKey + "=true")
 			ask(n, "check", "check/done")
+			if r, _ := n.Command("doctor"); !strings.Contains(r.Stdout, "this node is flannel's") {
+				t.Errorf("doctor says:\n%s%s", r.Stdout, r.Stderr)
+			}
 			ask(n, "", "")
 			l.Must(n.Snapshot().Equal(before))
 			if now := l.API.GetNode(n.Name).Annotations; !maps.Equal(now, published) {
@@ -236,6 +239,9 @@ func TestTakeoverAndRollback(t *testing.T) {
 			for _, f := range l.Families() {
 				between.WaitReach(late.Pod().IP(f))
 			}
+			n.StopDaemon()
+			_, err := n.Command("uninstall", l.SourceFlag()) // it must leave flannel, and the plugin for our pods
+			l.Must(err)
 			n.AddPod("new").WaitReach(late.Pod().IP(lab.V4))
 			live.finish(c.flannel.Backend["Type"] == "wireguard")
 
@@ -419,4 +425,18 @@ func TestTakeoverSweepsWhatFlannelForgot(t *testing.T) {
 			wantNone(n, "state of collected pods", flannelsPods+"|"+anyPods)
 		})
 	}
+}
+
+// migrate goes on to the next node only after this answer.
+func TestTakeoverIsDoneOnlyOnceAPeerAnswers(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Options{Nodes: 2, API: true, NoDaemon: true})
+	n, peer := l.Nodes[0], l.Nodes[1]
+	peer.StartFlannel(lab.Flannel{})
+	l.Must(n.StartFlannel(lab.Flannel{}).Stop())
+	peer.Sh("iptables -A INPUT -p udp --dport 8472 -j DROP")
+	n.StartDaemon()
+	ask(n, "true", "true/working: no peer answers over IPv4; node n2: the node answers, but its vxlan tunnel does not")
+	peer.Sh("iptables -F INPUT")
+	ask(n, "true", "true/done")
 }

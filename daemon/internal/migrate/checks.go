@@ -152,9 +152,9 @@ func (m *migration) describe(s *settings, todo []corev1.Node) {
 		for _, note := range s.notes {
 			m.say("Note: %s", note)
 		}
-		if s.text != s.file.text {
-			m.say("ConfigMap %s gets flannel's settings. Put them in your own manifest or chart values too:\n\n    %s\n",
-				s.file.configMap, strings.ReplaceAll(strings.TrimSpace(s.text), "\n", "\n    "))
+		if len(s.changes) > 0 {
+			m.say("ConfigMap %s gets these settings. Put them in your own manifest, or under config in your chart values, too:\n\n    %s\n",
+				s.file.configMap, strings.Join(s.changes, "\n    "))
 		}
 	}
 	var names []string

@@ -10,6 +10,7 @@ import (
 	"path"
 	"reflect"
 	"slices"
+	"strconv"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -23,11 +24,13 @@ type settings struct {
 	flannel config.Config
 	// conflist is set if flannel's ConfigMap has its CNI configuration.
 	conflist bool
+	ipMasq   bool
 	// current is what file holds. merged has flannel's settings on top, and
 	// text is what the file is to hold.
 	file            mountedFile
 	current, merged config.Config
 	text            string
+	changes         []string
 	// inUse is set once a node has been taken over. From then on the file is
 	// the operator's.
 	inUse bool
@@ -124,9 +127,13 @@ func (m *migration) derive(ctx context.Context) (*settings, error) {
 		s.notes = append(s.notes, fmt.Sprintf("flannel's %s differs from pod to pod and is not carried over.", setting))
 	}
 	confPath := "/etc/kube-flannel/net-conf.json"
-	for _, e := range environ {
-		if v, ok := strings.CutPrefix(e, "FLANNELD_NET_CONFIG_PATH="); ok {
-			confPath = v
+	for _, setting := range slices.Concat(environ, args) {
+		switch key, value, given := strings.Cut(setting, "="); key {
+		case "FLANNELD_NET_CONFIG_PATH":
+			confPath = value
+		case "FLANNELD_IP_MASQ", "-ip-masq", "--ip-masq":
+			on, _ := strconv.ParseBool(value)
+			s.ipMasq = on || !given
 		}
 	}
 	netConf, err := m.mounted(ctx, m.flannel, flanneld, cmp.Or(flagValue(args, "net-config-path"), confPath))
@@ -165,9 +172,34 @@ func (m *migration) derive(ctx context.Context) (*settings, error) {
 		if err != nil {
 			return nil, fmt.Errorf("flannel's settings do not fit those in ConfigMap %s: %w", s.file.configMap, err)
 		}
-		s.text = string(text)
+		before, _ := s.current.Marshal() // it came from a file
+		s.text, s.changes = string(text), changedLines(string(before), string(text))
 	}
 	return s, nil
+}
+
+// changedLines returns the lines of a file that are new, under their sections.
+func changedLines(before, after string) (changed []string) {
+	old := map[[2]string]bool{}
+	var section, shown string
+	for pass, text := range []string{before, after} {
+		for line := range strings.Lines(text) {
+			line = strings.TrimRight(line, "\n")
+			if !strings.HasPrefix(line, " ") {
+				section = line
+			}
+			switch key := [2]string{section, line}; {
+			case pass == 0:
+				old[key] = true
+			case !old[key]:
+				if line != section && shown != section {
+					changed = append(changed, section)
+				}
+				changed, shown = append(changed, line), section
+			}
+		}
+	}
+	return changed
 }
 
 // readConflist takes what flannel's CNI configuration says about pods.
@@ -231,7 +263,7 @@ func (s *settings) merge() {
 		w.Port, w.PortV6, w.Mode, w.Keepalive = f.WireGuard.Port, f.WireGuard.PortV6, f.WireGuard.Mode, f.WireGuard.Keepalive
 	}
 	c.Masquerade.PerFamily, c.Masquerade.RandomPorts = f.Masquerade.PerFamily, f.Masquerade.RandomPorts
-	if !f.Masquerade.IPv4 && !f.Masquerade.IPv6 {
+	if !s.ipMasq {
 		c.Masquerade.PerFamily = f.Families
 		s.notes = append(s.notes, "without --ip-masq flannel has the bridge plugin masquerade each pod, so masquerade stays on. Traffic between pods is no longer masqueraded.")
 	}

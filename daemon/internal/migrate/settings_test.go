@@ -92,11 +92,11 @@ func TestSettingsAreCarriedOver(t *testing.T) {
 		edit func(*scene)
 		want []string
 	}{
-		"stock": {func(*scene) {}, []string{"10.244.0.0/16", "backend: vxlan", "hostPortLoopback: true", "1 node: n1"}},
+		"stock": {func(*scene) {}, []string{"10.244.0.0/16", "hostPortLoopback: true", "1 node: n1"}},
 		"vxlan options": {func(s *scene) {
 			s.netConf = `{"Network": "10.244.0.0/16", "Backend": {"Type": "vxlan", "VNI": 4096, "Port": 4789, "DirectRouting": true}}`
-		}, []string{"vni: 4096", "port: 4789", "directRouting: true"}},
-		"our own settings stay": {func(s *scene) { s.ours = "fastPath: true\n" }, []string{"fastPath: true"}},
+		}, []string{"vxlan:\n      vni: 4096", "port: 4789", "directRouting: true"}},
+		"flannel's backend wins": {func(s *scene) { s.ours = "backend: host-gw\nfastPath: true\n" }, []string{"backend: vxlan"}},
 		"interface from a variable": {func(s *scene) {
 			s.args, s.env = append(s.args, "--iface", "$(NIC)"), []corev1.EnvVar{{Name: "NIC", Value: "eth7"}}
 		}, []string{"eth7"}},
@@ -113,7 +113,7 @@ func TestSettingsAreCarriedOver(t *testing.T) {
 			s := newScene()
 			c.edit(s)
 			out, err := s.run(t)
-			if err != nil || slices.ContainsFunc(c.want, func(w string) bool { return !strings.Contains(out, w) }) {
+			if err != nil || strings.Contains(out, "fastPath") || slices.ContainsFunc(c.want, func(w string) bool { return !strings.Contains(out, w) }) {
 				t.Errorf("want %q, got %v and:\n%s", c.want, err, out)
 			}
 		})

@@ -11,6 +11,7 @@ import (
 
 	"k3snet.io/k3snet/daemon/internal/cluster"
 	"k3snet.io/k3snet/daemon/internal/firewall"
+	"k3snet.io/k3snet/daemon/internal/nodefiles"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/rtnl"
 	"k3snet.io/k3snet/daemon/internal/underlay"
@@ -76,7 +77,8 @@ func (n Node) Find(self *cluster.Node) ([]string, error) {
 	for _, link := range flannels {
 		signs = append(signs, "link "+link.Attrs().Name)
 	}
-	if _, served := self.Own.Annotations[cluster.NodeAnnotation]; served || len(ours) > 0 {
+	_, inForce := nodefiles.InForce(n.Config.CNI.ConfDir)
+	if _, served := self.Own.Annotations[cluster.NodeAnnotation]; served || inForce || len(ours) > 0 {
 		return signs, nil
 	}
 	if self.Own.Annotations[n.Config.AnnotationPrefix+"kube-subnet-manager"] == "true" {

@@ -69,7 +69,7 @@ spec:
 `
 
 // InstallFlannel runs flannel as the DaemonSet kube-flannel/kube-flannel-ds, and
-// waits for the rollout. It takes f's Backend and StandIn.
+// waits for the rollout. It takes f's Backend, CNIVersion and StandIn.
 func (c *Cluster) InstallFlannel(f Flannel) {
 	c.T.Helper()
 	files := image.Files{"/opt/bin/flanneld": Executable(c.T, f.Binary(c.T, "flanneld"))}
@@ -81,6 +81,6 @@ func (c *Cluster) InstallFlannel(f Flannel) {
 		n.PrepareForFlannel(f)
 		n.InstallPlugin(ReferencePlugin(c.T, "loopback"))
 	}
-	c.Apply(fmt.Sprintf(flannelManifest, f.NetConf(c.Options.Stack), FlannelCNIConf, FlannelConflist))
+	c.Apply(fmt.Sprintf(flannelManifest, f.NetConf(c.Options.Stack), f.cniConf(), FlannelConflist))
 	c.WaitRollout("kube-flannel", "kube-flannel-ds")
 }

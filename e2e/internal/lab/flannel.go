@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"cmp"
 	"encoding/json"
 	"os"
 	"path/filepath"
@@ -21,6 +22,8 @@ type Flannel struct {
 	// Backend is that object of net-conf.json. Nil means vxlan.
 	Backend  map[string]any
 	NFTables bool
+	// CNIVersion replaces that of FlannelCNIConf; flannel's own manifest has 0.3.1.
+	CNIVersion string
 	// StandIn does without the real one.
 	StandIn bool
 	// Args are added to those of flannel's manifest.
@@ -72,6 +75,10 @@ const FlannelCNIConf = `{"name": "cbr0", "cniVersion": "1.0.0", "plugins": [
   {"type": "portmap", "capabilities": {"portMappings": true}},
   {"type": "bandwidth", "capabilities": {"bandwidth": true}}]}`
 
+func (f Flannel) cniConf() string {
+	return strings.Replace(FlannelCNIConf, "1.0.0", cmp.Or(f.CNIVersion, "1.0.0"), 1)
+}
+
 // PrepareForFlannel sets the sysctls that flannel expects of its host, and
 // installs the plugins.
 func (n *Node) PrepareForFlannel(f Flannel) {
@@ -98,7 +105,7 @@ func (n *Node) StartFlannel(f Flannel) *Process {
 	n.WriteFile("/etc/kube-flannel/net-conf.json", f.NetConf(l.Options.Stack))
 	// flanneld crashes on a Node with no annotations; a kubelet sets this one.
 	l.API.PatchNode(n.Name, `{"metadata": {"annotations": {"volumes.kubernetes.io/controller-managed-attach-detach": "true"}}}`)
-	n.WriteFile(FlannelConflist, FlannelCNIConf)
+	n.WriteFile(FlannelConflist, f.cniConf())
 	const flanneld = "/opt/cni/flanneld"
 	l.Must(copyBinary(f.Binary(l.T, "flanneld"), n.Path(flanneld)))
 	p := n.Start(Cmd{
