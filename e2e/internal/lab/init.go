@@ -65,6 +65,7 @@ func (n *Node) StartSystemd() *Systemd {
 	l.T.Helper()
 	Need(l.T, "/lib/systemd/systemd")
 	Need(l.T, "nsenter")
+	n.WriteFile("/etc/hostname", n.Name+"\n")
 	s := &Systemd{n, n.startInit("systemd").Pid}
 	l.T.Cleanup(func() {
 		if l.T.Failed() {
