@@ -12,7 +12,7 @@ Usage: install.sh [--prefix DIR] [--no-start] [-- DAEMON FLAGS...]
   --prefix DIR  where the executables and the unit go (default /usr/local)
   --no-start    write files under the prefix, and change nothing else
   --uninstall   stop the service, clean the node and remove the files
-  --force       uninstall even under running pods
+  --force       uninstall even under running pods, or with the API out of reach
 
 Daemon flags are kept for the next run, so an upgrade needs none. The first
 run's default is --kubeconfig=/etc/k3snet/kubeconfig.
@@ -24,7 +24,7 @@ fail() {
 	exit "${2:-1}"
 }
 
-prefix=/usr/local start=yes uninstall='' force=''
+prefix=/usr/local start=yes uninstall='' force='' status=0
 while [ $# -gt 0 ]; do
 	case $1 in
 	--prefix)
@@ -54,8 +54,17 @@ case $prefix in
 /*) ;;
 *) prefix=$PWD/$prefix ;;
 esac
+previous=''
 for arg; do
 	case $arg in *[[:cntrl:]]*) fail 'a daemon flag holds a control character' 2 ;; esac
+	for pair in "$arg" "$previous=$arg"; do
+		case ${pair%%=*} in
+		-*config | -*-file | -*-conf | -*-dir | -*-path)
+			case $pair in *=/* | "${pair%%=*}" | "${pair%%=*}=") ;; *) fail "$pair: the service needs an absolute path" 2 ;; esac
+			;;
+		esac
+	done
+	case $arg in *=*) previous='' ;; *) previous=$arg ;; esac
 done
 if [ "$uninstall" ]; then
 	if [ $# -gt 0 ] || [ ! "$start" ]; then
@@ -76,10 +85,18 @@ networkd=/etc/systemd/network/10-k3snet
 if [ $# -eq 0 ] && [ -f "$saved" ]; then
 	while IFS= read -r arg; do set -- "$@" "$arg"; done <"$saved"
 fi
-[ $# -gt 0 ] || set -- --kubeconfig=/etc/k3snet/kubeconfig
+kubeconfig=/etc/k3snet/kubeconfig
+[ $# -gt 0 ] || set -- "--kubeconfig=$kubeconfig"
+unconfigured=''
+if [ "$*" = "--kubeconfig=$kubeconfig" ] && [ ! -e "$kubeconfig" ]; then unconfigured=yes; fi
 
 is_root() { [ "$(id -u)" = 0 ]; }
 has_systemd() { [ -d /run/systemd/system ]; }
+
+# The service that systemd knows may come from another prefix.
+known='' other=''
+if has_systemd; then known=$(systemctl show --value --property=FragmentPath k3snet.service); fi
+if [ "$known" ] && [ "$(readlink -m "$known")" != "$(readlink -m "$unit")" ]; then other=$(readlink -m "$known"); fi
 
 # Both managers work on without a reload, and may not be running.
 reload_network_managers() {
@@ -95,32 +112,44 @@ if [ "$uninstall" ]; then
 		echo "k3snet is not installed in $prefix."
 		exit
 	fi
-	if is_root; then
+	if ! is_root; then
+		echo 'Not root: removing the files under the prefix only, not links, routes or rules.'
+	elif [ "$other" ]; then
+		echo "The service comes from $other: removing the files under the prefix only."
+	else
 		running=''
-		if has_systemd && systemctl --quiet is-active k3snet; then running=yes; fi
-		# Also stops a service that is between two restarts.
-		if has_systemd && systemctl --quiet is-enabled k3snet 2>/dev/null || [ "$running" ]; then systemctl stop k3snet; fi
-		if ! "$daemon" uninstall ${force:+--force} "$@"; then
-			[ ! "$running" ] || systemctl start k3snet
-			fail 'the node was not cleaned, so k3snet stays installed'
+		if [ "$known" ]; then
+			if systemctl --quiet is-active k3snet; then running=yes; fi
+			systemctl stop k3snet
 		fi
-		if has_systemd; then
-			if systemctl --quiet is-enabled k3snet 2>/dev/null; then systemctl --quiet disable k3snet; fi
+		[ ! "$unconfigured" ] || set --
+		if ! "$daemon" uninstall ${force:+--force} "$@"; then
+			if [ ! "$force" ]; then
+				[ ! "$running" ] || systemctl start k3snet
+				fail 'the node is not clean, so k3snet stays installed; --force removes it anyway'
+			fi
+			status=1
+		fi
+		if [ "$known" ]; then
+			systemctl --quiet disable k3snet
 			rm -f "$unit" "$networkmanager" "$networkd.network" "$networkd.link"
 			systemctl daemon-reload
 			reload_network_managers
 		fi
-	else
-		echo 'Not root: removing the files under the prefix only, not links, routes or rules.'
 	fi
 	rm -f "$unit" "$saved" "$prefix/bin/k3snet" "$daemon"
 	[ ! -d "${saved%/*}" ] || rmdir "${saved%/*}"
+	[ "$status" = 0 ] || fail 'k3snet is uninstalled, but for what is named above'
 	echo 'k3snet is uninstalled.'
 	exit
 fi
 
 if [ "$start" ] && has_systemd && ! is_root; then
 	fail 'starting the service needs root: use sudo, or --no-start'
+fi
+
+if [ "$start" ] && [ "$other" ]; then
+	fail "k3snet is already installed, as $other: give that --prefix, or uninstall it first"
 fi
 
 if [ -f "$here/go.mod" ]; then
@@ -161,6 +190,7 @@ while IFS= read -r line; do
 	printf '%s\n' "$line"
 done <"$here/conf/host/k3snet.service" | put 644 "$unit"
 echo "Installed k3snet in $prefix."
+[ ! "$unconfigured" ] || echo "There is no $kubeconfig yet, and the daemon cannot work without it: see docs/install.md."
 
 if [ ! "$start" ] || ! has_systemd; then
 	[ ! "$start" ] || echo 'systemd is not running here.'

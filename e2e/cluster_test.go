@@ -334,7 +334,11 @@ func checkSmokeTestFailures(t *testing.T, s *clusterScene) {
 	wantPrinted(t, out.Stderr, "nothing was done", "create pods in kube-system", "list nodes cluster-wide")
 
 	n2 := s.Nodes[1]
-	n2.NFT(`table inet fault { chain in { type filter hook prerouting priority -400; udp dport 8472 drop; }; }`)
+	n2.NFT(`table inet fault { chain in {
+		type filter hook prerouting priority -400
+		udp dport 8472 meta nfproto ipv4 drop
+		udp dport 8472 meta length > 1499 drop
+	}; }`)
 	config := s.Kubectl("get", "configmap", "k3snet", "-n", "kube-system", "-o", `jsonpath={.data.config\.yaml}`)
 	setConfig := func(text string) {
 		s.API.Request("PATCH", "/api/v1/namespaces/kube-system/configmaps/k3snet", map[string]any{"data": map[string]string{"config.yaml": text}}, nil)
@@ -347,8 +351,8 @@ func checkSmokeTestFailures(t *testing.T, s *clusterScene) {
 	if out.Code != 1 {
 		t.Errorf("with UDP 8472 blocked, smoke-test exits with %d", out.Code)
 	}
-	wantPrinted(t, out.Stdout, `n1 +FAILED 2/4 +FAILED`, `n1 -> n2, pod to pod \(10\.42\.2\.\d+\): no answer`)
-	t.Log(out.Stdout, out.Stderr)
+	wantPrinted(t, out.Stdout, `n1 +FAILED 1/4 +FAILED 1/4 +ok 2/2 +FAILED 2/4`,
+		`n1 -> n2, pod to pod \(10\..*\): no answer`, `n1 -> n2, full MTU \(fd00:.*\): small packets pass`)
 	setConfig(config)
 	n2.NFT("delete table inet fault")
 	if left := s.Kubectl("get", "pods,services", "-A", "-l", "k3snet.io/run", "-o", "name"); left != "" {

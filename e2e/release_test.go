@@ -49,6 +49,8 @@ func TestRelease(t *testing.T) {
 		git clone -q "file://$PWD/origin" clone
 		clone/install.sh --no-start --prefix built
 		built/bin/k3snet-daemon version | grep -q test
+		(cd clone && GOBIN=$OLDPWD/gobin go install ./plugins/k3snet ./daemon/k3snet-daemon)
+		gobin/k3snet-daemon install --dry-run --cni-bin-dir="$PWD/cni" | grep -q 'would install'
 		mkdir -p clone/dist/linux-$ARCHES; cp clone/bin/k3snet* clone/dist/linux-$ARCHES # spares linking them again
 		make -C clone dist
 		(cd clone/dist && sha256sum -c SHA256SUMS)
@@ -64,17 +66,26 @@ func TestRelease(t *testing.T) {
 	flags := [][]string{nil, {"--", "--kubeconfig=/etc/k3snet/kubeconfig", `--iface-regex=^eth\d$`, "--iface-regex", `"a b" %i`}}
 	var machines []*lab.Systemd
 	var before []lab.Snapshot
+	refuses := func(i int, why string, args ...string) {
+		t.Helper()
+		if out, err := machines[i].Try(slices.Concat(installs[i], args)...); err == nil || !strings.Contains(out, why) {
+			t.Errorf("install.sh %q gives %v, want a refusal with %q: %s", args, err, why, out)
+		}
+	}
 	state := func(n *lab.Node) lab.Snapshot {
 		return n.Snapshot().Without(`^file /run/(systemd|lab|mount)/|^file /etc/machine-id|^sysctl .*(forward|accept_ra)`)
 	}
 	for i, n := range l.Nodes {
-		n.WriteFile("/etc/k3snet/kubeconfig", kubeconfig)
 		machines = append(machines, n.StartSystemd())
+		// An installation that never worked can be removed too.
+		wantPrinted(t, machines[i].Run(installs[i]...), "There is no /etc/k3snet/kubeconfig")
+		machines[i].Run(append(installs[i], "--uninstall")...)
+
+		n.WriteFile("/etc/k3snet/kubeconfig", kubeconfig)
 		before = append(before, state(n))
-		out, err := machines[i].Try(slices.Concat(installs[i], []string{"--", "--backend=udp"})...)
-		if err == nil || !strings.Contains(out, "udp") {
-			t.Errorf("a wrong flag gives %v: %s", err, out)
-		}
+		refuses(i, "udp", "--", "--backend=udp")
+		refuses(i, "absolute path", "--", "--kubeconfig", "kubeconfig")
+		refuses(i, "absolute path", "--", "--nodes-file=nodes.yaml")
 		l.Must(state(n).Equal(before[i]))
 		machines[i].Run(slices.Concat(installs[i], flags[i])...)
 	}
@@ -88,10 +99,11 @@ func TestRelease(t *testing.T) {
 	for i, n := range l.Nodes {
 		machines[i].Run(installs[i]...)
 		n.WaitReady()
-		out, err := machines[i].Try(append(installs[i], "--uninstall")...)
-		if err == nil || !strings.Contains(out, "stays installed") {
-			t.Errorf("uninstalling under pods gives %v: %s", err, out)
-		}
+		refuses(i, "stays installed", "--uninstall")
+		// A second copy leaves the service alone.
+		refuses(i, "already installed", "--prefix=/opt/second")
+		machines[i].Run(installs[i][0], "--prefix=/opt/second", "--no-start")
+		machines[i].Run(installs[i][0], "--prefix=/opt/second", "--uninstall")
 		n.WaitReady()
 	}
 	pinger.WantNoLoss()
@@ -114,9 +126,7 @@ func TestRelease(t *testing.T) {
 	}
 
 	sh("echo >>archive/bin/k3snet")
-	if out, err := machines[0].Try(installs[0]...); err == nil || !strings.Contains(out, "damaged") {
-		t.Errorf("a damaged archive gives %v: %s", err, out)
-	}
+	refuses(0, "damaged")
 }
 
 // hostKubeconfig follows the manual: the account in conf/k3snet-host.yaml, and

@@ -11,14 +11,10 @@ import (
 	"io"
 	"net/netip"
 	"slices"
-	"strings"
 	"time"
-
-	"go.yaml.in/yaml/v3"
 
 	"k3snet.io/k3snet/daemon/internal/fleet"
 	"k3snet.io/k3snet/daemon/internal/kube"
-	"k3snet.io/k3snet/internal/textfile"
 	"k3snet.io/k3snet/pkg/config"
 )
 
@@ -72,7 +68,7 @@ func Run(ctx context.Context, client *kube.Client, o Options, out io.Writer) (er
 		return err
 	}
 	t := &test{Fleet: f, Options: o, out: out}
-	cfg, err := t.settings(ctx)
+	cfg, err := t.config(ctx)
 	if err != nil {
 		return err
 	}
@@ -112,27 +108,16 @@ func Run(ctx context.Context, client *kube.Client, o Options, out io.Writer) (er
 
 func (t *test) say(format string, args ...any) { _, _ = fmt.Fprintf(t.out, format+"\n", args...) }
 
-// settings are read leniently, since the cluster may run another version.
-type settings struct {
-	Mode        config.Mode `yaml:"mode"`
-	HairpinMode string      `yaml:"hairpinMode"`
-}
-
-func (t *test) settings(ctx context.Context) (settings, error) {
-	s := settings{Mode: config.ModeK3snet}
+func (t *test) config(ctx context.Context) (config.Config, error) {
 	var configMap struct{ Data map[string]string }
 	if err := t.Client.Get(ctx, t.Path("configmaps")+"/"+fleet.Name, &configMap); err != nil {
-		return s, fmt.Errorf("read k3snet's configuration: %w", err)
+		return config.Config{}, fmt.Errorf("read k3snet's configuration: %w", err)
 	}
-	text, err := textfile.Clean([]byte(configMap.Data["config.yaml"]), 1<<20)
-	if err == nil {
-		err = yaml.Unmarshal(text, &s)
-	}
+	cfg, err := config.Parse([]byte(configMap.Data["config.yaml"]))
 	if err != nil {
-		return s, fmt.Errorf("config.yaml in the ConfigMap %s: %w", fleet.Name, err)
+		return cfg, fmt.Errorf("this version cannot read the ConfigMap %s: %w", fleet.Name, err)
 	}
-	tidy := func(word string) string { return strings.ToLower(strings.TrimSpace(word)) }
-	return settings{config.Mode(tidy(string(s.Mode))), tidy(s.HairpinMode)}, nil
+	return cfg, nil
 }
 
 func (t *test) sound() []*row {
