@@ -47,6 +47,7 @@ func TestCluster(t *testing.T) {
 				t.Errorf("/opt/cni/bin holds %v", files)
 			}
 			s.checkTraffic()
+			checkDoctorInPods(c)
 			checkClusterUpgrade(t, s, run.proxy)
 			out, err := c.Command("smoke-test")
 			c.Must(err)

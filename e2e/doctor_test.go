@@ -91,6 +91,17 @@ func wantNoFinding(n *lab.Node, args ...string) (d diagnosis) {
 	return d
 }
 
+// checkDoctorInPods runs doctor as the manual says, beside kube-proxy's rules.
+func checkDoctorInPods(c *lab.Cluster) {
+	for _, n := range c.Nodes {
+		pod := c.Kubectl("-n", "kube-system", "get", "pod", "-l", "app.kubernetes.io/name=k3snet", "--field-selector", "spec.nodeName="+n.Name, "-o", "name")
+		out, err := c.TryKubectl("", "-n", "kube-system", "exec", strings.TrimSpace(pod), "-c", "k3snet", "--", "k3snet-daemon", "doctor")
+		if err != nil || !strings.HasPrefix(out, "not run: network-policies: ") || !strings.Contains(out, "not run: 1.") {
+			c.T.Errorf("doctor on %s: %v\n%s", n.Name, err, out)
+		}
+	}
+}
+
 func TestDoctorOnHealthyClusters(t *testing.T) {
 	t.Parallel()
 	for _, args := range []string{"--backend=vxlan", "--backend=host-gw --firewall-mode=iptables", "--backend=auto", "--backend=wireguard"} {
@@ -161,6 +172,12 @@ func TestDoctorOnTheNode(t *testing.T) {
 	if d := diagnose(n, lab.Cmd{Caps: []int{}}); !d.OK || !slices.Contains(d.with("not-run"), "foreign-firewall") || !slices.Contains(d.with("not-run"), "path-mtu") {
 		t.Errorf("without rights, doctor does not run %v, and says:\n%s", d.with("not-run"), d.says(""))
 	}
+
+	n.Sh("chmod 0 /run/k3snet/daemon.sock") // as for a user who is not root
+	if d := diagnose(n, lab.Cmd{Caps: []int{}}); !d.OK || !slices.Contains(d.with("not-run"), "daemon") {
+		t.Errorf("shut out of the socket, doctor does not run %v, and says:\n%s", d.with("not-run"), d.says(""))
+	}
+	n.Sh("chmod 600 /run/k3snet/daemon.sock")
 
 	n.StopDaemon()
 	wantOnly(n, "daemon", "not running")

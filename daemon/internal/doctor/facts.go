@@ -72,6 +72,9 @@ func gather(ctx context.Context, own config.Config) *facts {
 	return f
 }
 
+// shutOut reports that a daemon may be running with settings that we cannot read.
+func (f *facts) shutOut() bool { return errors.Is(f.daemonErr, fs.ErrPermission) }
+
 func hasNetAdmin() bool {
 	var data [2]unix.CapUserData
 	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &data[0])
@@ -122,7 +125,7 @@ func (f *facts) standIn(nodesErr error) {
 	}
 	if nodesErr != nil {
 		f.planErr = fmt.Errorf("the nodes are not known, so give doctor the daemon's flags (%w)", nodesErr)
-		if errors.Is(f.daemonErr, fs.ErrPermission) {
+		if f.shutOut() {
 			f.planErr = errNoRights
 		}
 		return

@@ -30,7 +30,7 @@ const (
 )
 
 func checkDaemon(_ context.Context, f *facts) ([]Finding, error) {
-	if errors.Is(f.daemonErr, fs.ErrPermission) {
+	if f.shutOut() {
 		return nil, errNoRights
 	}
 	if f.daemonErr != nil {
@@ -123,6 +123,9 @@ func checkForwarding(_ context.Context, f *facts) (findings []Finding, _ error) 
 }
 
 func checkPlugin(_ context.Context, f *facts) (findings []Finding, _ error) {
+	if f.shutOut() {
+		return nil, errNoRights
+	}
 	names := []string{"k3snet"}
 	if path, ours := nodefiles.InForce(f.cfg.CNI.ConfDir); ours {
 		var list struct{ Plugins []struct{ Type string } }
@@ -158,6 +161,9 @@ func isLink(path string) bool {
 }
 
 func checkConflist(_ context.Context, f *facts) ([]Finding, error) {
+	if f.shutOut() {
+		return nil, errNoRights
+	}
 	dir, own := f.cfg.CNI.ConfDir, nodefiles.ConflistPath(f.cfg.CNI)
 	if _, err := os.ReadDir(dir); errors.Is(err, fs.ErrPermission) {
 		return nil, errNoRights

@@ -144,7 +144,7 @@ func checkPodRoutes(_ context.Context, f *facts) ([]Finding, error) {
 		if r.Path == string(cluster.External) {
 			return Finding{
 				fmt.Sprintf("node %s answers at %s but its pod range does not: the network's route to %s is missing", p.Name, r.Endpoint, r.PodCIDR),
-				fmt.Sprintf("route %s via %s in the network (k3snet-daemon routes prints the whole table), and turn off source and destination checks", r.PodCIDR, r.Endpoint),
+				fmt.Sprintf("route %s via %s in the network (k3snet-daemon routes prints the whole table); if it is there, check the route back to this node, and turn off source and destination checks", r.PodCIDR, r.Endpoint),
 			}, true
 		}
 		return Finding{
