@@ -301,3 +301,40 @@ func TestDaemonRepairsPods(t *testing.T) {
 	l.Must(errors.Join(answers(l.Outside, n.IP(lab.V6), 8081, c, netip.Addr{}), a.Del(), c.Del()))
 	n.wantNoPods()
 }
+
+func TestRepairReportsMissingBridgeNetfilter(t *testing.T) {
+	t.Parallel()
+	n := newPluginNode(t, lab.IPv4, nil)
+	node := n.playDaemon()
+	n.Sh("mount -t tmpfs tmpfs /proc/sys/net/bridge")
+	if kinds, err := n.tryRepair(node); !errors.Is(err, podnet.ErrNoBridgeNetfilter) || !slices.Contains(kinds, "bridge") {
+		t.Fatalf("got %v, %v", kinds, err)
+	}
+	n.Lab.Must(n.Ping(n.AddPod("p").IP(lab.V4)))
+}
+
+func TestIPTablesRunsOnlyForHostPorts(t *testing.T) {
+	t.Parallel()
+	n := newPluginNode(t, lab.Dual, nil)
+	n.Sh(`printf '#!/bin/sh\necho $0 >>/run/ran; echo broken >&2; exit 1' >/run/spy; chmod +x /run/spy
+		for flavour in nft legacy; do mount --bind /run/spy "$(readlink -f "$(command -v iptables-$flavour)")"; done`)
+	n.playDaemon()
+	n.Lab.Must(n.addWith("p", loaded(8080)).Del())
+	node := n.playDaemon(func(node *podnet.Node) { node.Firewall = "iptables" })
+	p := n.AddPod("p")
+	n.repair(node)
+	n.wantPackets(node, 0, 0)
+	n.Lab.Must(errors.Join(p.Check(), p.Del(), p.Del()))
+	if n.Exists("/run/ran") {
+		t.Fatalf("ran %s", n.ReadFile("/run/ran"))
+	}
+
+	// An iptables that does not work fails that pod, and nothing of it stays.
+	failed := n.podWith("failed", loaded(8080))
+	wantCNIError(t, failed.Add(), types.ErrInternal, "iptables-nft-save", "broken")
+	n.wantLeases()
+	if failed.Link("eth0") != nil {
+		t.Error("the veth is still there")
+	}
+	n.Lab.Must(failed.Del())
+}
