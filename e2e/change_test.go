@@ -119,9 +119,6 @@ func TestRunningPodsSurviveAChangeOfMTU(t *testing.T) {
 					for _, to := range pods {
 						if from != to {
 							l.Must(from.Bulk(to.IP(f), 256<<10))
-						}
-						// A bridge cannot tell a sender that its frame is too large for a port.
-						if from.Node != to.Node {
 							// UDP has no MSS to agree on. The first may be spent on learning the path's MTU.
 							l.Eventually(from.Name+" sends a large datagram to "+to.Name, func() error { return from.Datagram(to.IP(f), 4000) })
 						}

@@ -14,8 +14,9 @@ leave_out() {
 	echo "left out, $1" >>"$K3SNET_LEFT_OUT"
 }
 
+# Vet is part of "make lint"; here it would analyse every dependency twice more.
+set -- -count=1 -vet=off -run "${RUN:-.}"
 # Only the test binaries run as root; compiling stays with the caller.
-set -- -count=1 -run "${RUN:-.}"
 if scripts/as-root.sh true 2>/dev/null; then
 	set -- "$@" -exec "'$PWD/scripts/as-root.sh'"
 	scripts/tools.sh lab kubernetes cluster bpf vm alerts ${RACE:+race} || leave_out "some tools could not be installed (see above)"
@@ -25,7 +26,8 @@ fi
 
 status=0
 echo "Unit tests${RACE:+, with the race detector}"
-units=$(go list ./... | grep -v '/e2e')
+tested() { go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' "$1"; }
+units=$(tested ./... | grep -v '/e2e')
 # shellcheck disable=SC2086 # a list of words
 if [ -n "${RACE:-}" ]; then
 	CGO_ENABLED=1 go test -race "$@" $units || status=1
@@ -37,7 +39,8 @@ fi
 
 echo "Lab tests${RACE:+, with the race detector in the daemon} (some minutes)"
 # Lab tests mostly wait, so more run at once than there are cores.
-go test "$@" -p 1 -parallel "${PARALLEL:-$(($(nproc) * 2))}" -timeout 40m ./e2e/... || status=1
+# shellcheck disable=SC2046 # a list of words
+go test "$@" -p 1 -parallel "${PARALLEL:-$(($(nproc) * 2))}" -timeout 40m $(tested ./e2e/...) || status=1
 
 cat "$K3SNET_LEFT_OUT"
 exit $status
