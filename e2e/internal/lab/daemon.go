@@ -145,7 +145,7 @@ func get(url string, dial func(context.Context, string, string) (net.Conn, error
 	return string(body), err
 }
 
-// ReadOnlySysctls, as a Prepare, gives a process a container's view of /proc/sys and /sys.
+// ReadOnlySysctls is a Prepare that gives a process a container's view of /proc/sys and /sys.
 func ReadOnlySysctls() error {
 	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
 		return err

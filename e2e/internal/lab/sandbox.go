@@ -22,8 +22,8 @@ const (
 	scratch = "/dev/shm"
 )
 
-// noSandbox says why no lab can be made. It is nil inside the sandbox.
-var noSandbox = errors.New("the program did not start through lab.Main")
+// errNoSandbox says why no lab can be made. It is nil inside the sandbox.
+var errNoSandbox = errors.New("the program did not start through lab.Main")
 
 // The main thread stands for the process in /proc/self, so it must never be
 // the one that enters a namespace.
@@ -38,7 +38,7 @@ func Main(run func() int) {
 	case "init":
 		os.Exit(runInit())
 	case "work":
-		noSandbox = nil
+		errNoSandbox = nil
 		// Go probes once for IPv6. Let that be here, not in a pod whose lo is down.
 		if ln, err := net.Listen("tcp", ":0"); err == nil {
 			_ = ln.Close()
@@ -48,7 +48,7 @@ func Main(run func() int) {
 		if err == nil {
 			os.Exit(code)
 		}
-		noSandbox = fmt.Errorf("needs root, to make namespaces (%w)", err)
+		errNoSandbox = fmt.Errorf("needs root, to make namespaces (%w)", err)
 	}
 	code := run()
 	reportLeftOut()

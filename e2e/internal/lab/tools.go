@@ -146,8 +146,8 @@ func LeaveOut(t T, why string) {
 
 func needSandbox(t T) {
 	t.Helper()
-	if noSandbox != nil {
-		LeaveOut(t, noSandbox.Error())
+	if errNoSandbox != nil {
+		LeaveOut(t, errNoSandbox.Error())
 	}
 }
 
