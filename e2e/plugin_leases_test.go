@@ -13,6 +13,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"k3snet.io/k3snet/e2e/internal/lab"
+	"k3snet.io/k3snet/pkg/podnet"
 )
 
 // fivePods is a range with room for five pods.
@@ -43,7 +44,13 @@ func TestPluginReclaimsOnlyTheDead(t *testing.T) {
 	}
 
 	n.Reboot()
+	n.Sh("ip link add veth0 type veth peer name veth1") // no pod's, and no reason for doubt
 	n.wantLeases(n.addPods(5)...)
+
+	// Under the daemon, a full range must not make the node NotReady.
+	n.playDaemon(func(node *podnet.Node) { node.PodCIDRs = []netip.Prefix{netip.MustParsePrefix("10.42.1.0/29")} })
+	n.Lab.Must(n.status())
+	wantCNIError(t, n.NewPod("sixth").Add(), types.ErrTryAgainLater, "no free address")
 }
 
 func TestPluginNeverGivesAnAddressTwice(t *testing.T) {

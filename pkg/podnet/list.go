@@ -125,7 +125,9 @@ func (n Network) usage() ([]RangeUsage, error) {
 	return usage, nil
 }
 
-// Status returns nil if Attach could serve a pod.
+// Status returns nil if Attach could serve a pod. A full range counts against a
+// standalone network only: the kubelet would turn the node NotReady and have its
+// healthy pods evicted, and the daemon reports a full range in gentler ways.
 func (n Network) Status() error {
 	h, err := n.open()
 	if err != nil {
@@ -134,6 +136,9 @@ func (n Network) Status() error {
 	defer h.close()
 	if l, err := h.links.Get(h.bridge.Name); err == nil && l.Kind != "bridge" {
 		return fmt.Errorf("%s exists and is not a bridge: delete it, or choose another bridge name", l.Name)
+	}
+	if !n.Standalone {
+		return nil
 	}
 	usage, err := n.usage()
 	for _, u := range usage {

@@ -196,6 +196,12 @@ func (n Network) openAnyway() (*host, error) {
 	}
 	h := &host{Network: n, links: links, nft: &nft.Conn{}}
 	h.bridge, h.ranges, _ = n.resolve()
+	if n.Standalone {
+		h.bridge.OtherNetwork = func(veth string) bool {
+			rec, ok := readRecord(veth)
+			return ok && rec.Network != n.Name
+		}
+	}
 	h.ports = hostport.Table{Links: links, NFT: h.nft, Bridge: h.bridge.Name, SharesLocalnet: func() bool { return len(flannel.Pods()) > 0 }}
 	return h, nil
 }

@@ -5,7 +5,6 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
-	"time"
 
 	"k3snet.io/k3snet/pkg/podnet/internal/flannel"
 	"k3snet.io/k3snet/pkg/podnet/internal/ipam"
@@ -13,14 +12,9 @@ import (
 	"k3snet.io/k3snet/pkg/podnet/internal/state"
 )
 
-const (
-	// unknownOwner starts the container ID in a rebuilt lease that nothing names
-	// an owner for.
-	unknownOwner = "k3snet-unknown-"
-	// foreignAddTime is how long another plugin's ADD may take from leasing an
-	// address to putting it in the pod.
-	foreignAddTime = 2 * time.Minute
-)
+// unknownOwner starts the container ID in a rebuilt lease that nothing names an
+// owner for.
+const unknownOwner = "k3snet-unknown-"
 
 // A port is a pod's veth, with what the leases say about it.
 type port struct {
@@ -107,7 +101,7 @@ func (h *host) survey(dir ipam.Dir) (survey, error) {
 	}
 
 	// What the names do not settle, the addresses inside the pods do.
-	var unaddressed bool
+	var unmatched bool
 	for _, p := range ports {
 		mark, _ := p.Mark()
 		here := p.Master == bridgeIndex || mark.Bridge == h.bridge.Name
@@ -115,18 +109,21 @@ func (h *host) survey(dir ipam.Dir) (survey, error) {
 		if (here || len(orphans) > 0 && strings.HasPrefix(p.Name, "veth")) && (lacksLease || len(orphans) > 0 && !link.IsPodName(p.Name)) {
 			inside, err := h.links.FarAddresses(p.Link)
 			s.unsure = s.unsure || err != nil && h.links.MayExist(p.Name)
-			unaddressed = unaddressed || here && len(inside) == 0 && !link.IsPodName(p.Name)
 			s.assign(p, inside, orphans, func(a netip.Addr) bool { return here && h.inRange(a) })
+			// Another plugin's pod that shows no address may hold any lease: its ADD
+			// may be running, or gVisor or a VM has taken the address off the link.
+			unmatched = unmatched || len(inside) == 0 && p.owner.ContainerID == "" &&
+				(here && !link.IsPodName(p.Name) || p.Master == 0 && link.IsBridgePluginName(p.Name))
 		}
 		if len(p.addresses) > 0 || here && p.owner.ContainerID != "" {
 			slices.SortFunc(p.addresses, netip.Addr.Compare)
-			s.pods = append(s.pods, p)
+			s.pods, byOwner[p.owner] = append(s.pods, p), p
 		}
 	}
 	for a := range orphans {
 		veth := Attachment(leases[a]).veth()
 		rec, recorded := readRecord(veth)
-		doubt := s.unsure || unaddressed && !dir.OlderThan(a, foreignAddTime)
+		doubt := s.unsure || unmatched || byOwner[leases[a]] != nil
 		if recorded && slices.Contains(rec.Addresses, a) {
 			doubt = h.links.MayExist(veth) || state.Held(recordPath(veth))
 		}

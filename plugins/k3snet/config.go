@@ -148,8 +148,15 @@ func (cfg config) network(wait time.Duration) (podnet.Network, error) {
 
 func (cfg config) standalone() (podnet.Network, error) {
 	n := cfg.Network
-	// The node has one set of host port rules. Where there is a daemon, it decides.
 	node, err := podnet.ReadNode()
+	// A bridge has one gateway and one mode, and the daemon would put its own back.
+	if err == nil && node.Bridge == cmp.Or(n.Bridge, "cni0") && len(node.PodCIDRs) > 0 {
+		if !cfg.hasRanges(node.PodCIDRs) {
+			return n, failf(types.ErrInvalidNetworkConfig, "k3snet-daemon uses the bridge %s for %v: give this network a \"bridge\" of its own", node.Bridge, node.PodCIDRs)
+		}
+		n.MTU, n.HairpinMode, n.BigTCP = cmp.Or(n.MTU, node.MTU), node.HairpinMode, node.BigTCP
+	}
+	// Likewise the node has one set of host port rules.
 	if err != nil || !node.Ready {
 		if n.HostPortCIDRs == nil {
 			n.HostPortCIDRs = []netip.Prefix{netip.PrefixFrom(netip.IPv4Unspecified(), 0), netip.PrefixFrom(netip.IPv6Unspecified(), 0)}
@@ -158,6 +165,20 @@ func (cfg config) standalone() (podnet.Network, error) {
 	}
 	n.Firewall, n.HostPortCIDRs, n.HostPortLoopback, n.PrimaryAddresses = node.Firewall, node.HostPortCIDRs, node.HostPortLoopback, node.PrimaryAddresses
 	return n, cfg.agrees(n.Node)
+}
+
+// hasRanges reports whether the entry's ranges are these, with the usual gateways.
+func (cfg config) hasRanges(want []netip.Prefix) bool {
+	have := cfg.PodCIDRs
+	if len(cfg.Ranges) > 0 {
+		have = nil
+	}
+	for _, r := range cfg.Ranges {
+		if have = append(have, r.Subnet); r.Gateway.IsValid() && r.Gateway != r.Subnet.Addr().Next() {
+			return false
+		}
+	}
+	return len(have) == len(want) && !slices.ContainsFunc(have, func(p netip.Prefix) bool { return !slices.Contains(want, p) })
 }
 
 func (cfg config) merge(node podnet.Node) (podnet.Network, error) {

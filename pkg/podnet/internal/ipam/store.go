@@ -9,7 +9,6 @@ import (
 	"net/netip"
 	"strconv"
 	"strings"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -85,9 +84,6 @@ func (d Dir) Leases() (map[netip.Addr]Owner, error) {
 	}
 	return leases, nil
 }
-
-// OlderThan reports whether the lease was taken more than age ago.
-func (d Dir) OlderThan(a netip.Addr, age time.Duration) bool { return state.OlderThan(d.path(a), age) }
 
 // sealTime is the modification time that Close gives a directory whose leases
 // are known to cover every pod. Any change by another hand, and any that was

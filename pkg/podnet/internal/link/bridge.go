@@ -24,6 +24,8 @@ type Bridge struct {
 	// Gateways are the bridge's addresses, with their subnets' lengths.
 	Gateways                     []netip.Prefix
 	Hairpin, Promiscuous, BigTCP bool
+	// OtherNetwork, if set, picks the veths of ours that forbid renumbering.
+	OtherNetwork func(veth string) bool
 }
 
 // EnsureBridge makes the bridge what b says, and writes nothing if it is. The
@@ -52,7 +54,7 @@ func (c *Conn) EnsureBridge(b Bridge) (l Link, changed bool, err error) {
 		return p.Addr().IsLinkLocalUnicast() || slices.Contains(b.Gateways, p)
 	})
 	if len(stale) > 0 {
-		if err := c.refuseUplink(l, stale[0]); err != nil {
+		if err := c.refuseShared(l, b, stale[0]); err != nil {
 			return Link{}, false, err
 		}
 	}
@@ -61,15 +63,22 @@ func (c *Conn) EnsureBridge(b Bridge) (l Link, changed bool, err error) {
 	return l, changed || set || addressed, errors.Join(setErr, addrErr)
 }
 
-// refuseUplink keeps a mistaken bridge name from costing the host its address.
-func (c *Conn) refuseUplink(bridge Link, other netip.Prefix) error {
+// refuseShared keeps renumbering from cutting off the host or another network.
+func (c *Conn) refuseShared(bridge Link, b Bridge, other netip.Prefix) error {
 	links, _, err := c.List()
+	var foreign []string
 	for _, l := range links {
-		if l.Master == bridge.Index && (l.Kind != "veth" || !strings.HasPrefix(l.Name, vethPrefix)) {
-			return fmt.Errorf("bridge %s has the address %s and the port %s, so it serves more than pods: choose another bridge name", bridge.Name, other, l.Name)
+		// On a bridge that we have taken on, another plugin's pods are ours too.
+		ours := l.Kind == "veth" && (IsPodName(l.Name) || bridge.IsOurBridge() && strings.HasPrefix(l.Name, vethPrefix))
+		if l.Master == bridge.Index && (!ours || b.OtherNetwork != nil && b.OtherNetwork(l.Name)) {
+			foreign = append(foreign, l.Name)
 		}
 	}
-	return err
+	if len(foreign) == 0 {
+		return err
+	}
+	return fmt.Errorf("bridge %s has the address %s and %d ports of another network (%s), so it cannot become the gateway %v: delete those pods, or choose another bridge name",
+		bridge.Name, other, len(foreign), strings.Join(foreign[:min(len(foreign), 5)], ", "), b.Gateways)
 }
 
 func (c *Conn) configureBridge(l *Link, b Bridge) (bool, error) {

@@ -22,11 +22,14 @@ func VethName(containerID, ifName string) string {
 }
 
 // IsPodName reports whether VethName could have returned name.
-func IsPodName(name string) bool { return hasHash(name, vethPrefix) }
+func IsPodName(name string) bool { return hasHash(name, vethPrefix, hashDigits) }
 
-func hasHash(name, prefix string) bool {
+// IsBridgePluginName reports whether the bridge plugin could have named a veth so.
+func IsBridgePluginName(name string) bool { return hasHash(name, vethPrefix, 8) }
+
+func hasHash(name, prefix string, digits int) bool {
 	hash, ok := strings.CutPrefix(name, prefix)
-	return ok && len(hash) == hashDigits && strings.Trim(hash, "0123456789abcdef") == ""
+	return ok && len(hash) == digits && strings.Trim(hash, "0123456789abcdef") == ""
 }
 
 // IFBName returns the name of the device that shapes what a pod sends.
@@ -34,7 +37,7 @@ func IFBName(veth string) string { return ifbPrefix + strings.TrimPrefix(veth, v
 
 // VethOf returns the name of the veth that l shapes, if l is an IFB of ours.
 func (l Link) VethOf() (string, bool) {
-	return vethPrefix + strings.TrimPrefix(l.Name, ifbPrefix), l.Kind == "ifb" && hasHash(l.Name, ifbPrefix)
+	return vethPrefix + strings.TrimPrefix(l.Name, ifbPrefix), l.Kind == "ifb" && hasHash(l.Name, ifbPrefix, hashDigits)
 }
 
 // Mark says whose port a veth is. It is kept in the link's alias, where it

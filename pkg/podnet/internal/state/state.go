@@ -159,15 +159,15 @@ func Names(dir string) ([]string, error) {
 	for _, name := range all {
 		if name[0] != '.' {
 			names = append(names, name)
-		} else if path := filepath.Join(dir, name); filepath.Dir(dir) == Dir && OlderThan(path, time.Minute) {
+		} else if path := filepath.Join(dir, name); filepath.Dir(dir) == Dir && olderThan(path, time.Minute) {
 			_ = unix.Unlink(path)
 		}
 	}
 	return names, nil
 }
 
-// OlderThan reports whether path exists and was last written more than age ago.
-func OlderThan(path string, age time.Duration) bool {
+// olderThan reports whether path exists and was last written more than age ago.
+func olderThan(path string, age time.Duration) bool {
 	info, err := os.Lstat(path)
 	return err == nil && time.Since(info.ModTime()).Abs() > age
 }
