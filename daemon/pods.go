@@ -123,7 +123,8 @@ func (d *daemon) applyFiles() {
 			d.repairs.note("file")
 		}
 	}
-	if d.step(checkFiles, health.CNIConfig, errors.Join(errs...), unready, "Check that the disk has room and the directory is writable") && !d.ready.Load() {
+	const advice = "Check that the disk has room and the directory is writable; if it is not root's, give it to root or set the chart value dacOverride=true"
+	if d.step(checkFiles, health.CNIConfig, errors.Join(errs...), unready, advice) && !d.ready.Load() {
 		slog.Info("ready: this node can serve pods")
 		d.becomeReady()
 	}

@@ -68,7 +68,8 @@ func dropForwarded(n *lab.Node, flavour string) {
 }
 
 // TestClusterByHelm takes the choices that the manifest does not: another
-// namespace, no kube-proxy, and WireGuard with a preshared key.
+// namespace, no kube-proxy, WireGuard with a preshared key, and a node whose CNI
+// directories are not root's.
 func TestClusterByHelm(t *testing.T) {
 	c := lab.NewCluster(t, lab.ClusterOptions{Nodes: 2, ProxyMode: "none"})
 	helm := func(args ...string) {
@@ -76,9 +77,10 @@ func TestClusterByHelm(t *testing.T) {
 		c.Must(err)
 	}
 	before := clusterState(c)
+	c.Nodes[1].Run("chown", "-R", "1001:0", "/etc/cni", "/opt/cni")
 	c.Kubectl("create", "namespace", "net")
 	c.Kubectl("create", "secret", "generic", "psk", "-n", "net", "--from-literal=psk="+strings.Repeat("A", 42)+"E=")
-	helm("install", "network", lab.Root()+"/conf/chart", "--set", "kubeAPIURL="+c.API.URL(),
+	helm("install", "network", lab.Root()+"/conf/chart", "--set", "dacOverride=true,kubeAPIURL="+c.API.URL(),
 		"--set", "config.backend=wireguard,config.clusterCIDRs={10.42.0.0/16},wireguard.pskSecret=psk")
 	a, b := c.CreatePod(c.Nodes[0], "a"), c.CreatePod(c.Nodes[1], "b")
 	c.WaitRollout("net", "k3snet")
@@ -348,7 +350,7 @@ func checkSmokeTestFailures(t *testing.T, s *clusterScene) {
 	out, err := s.Command("smoke-test")
 	s.Must(err)
 	wantPrinted(t, out.Stdout, "^Skipped: in mode custom")
-	out, _ = s.Command("smoke-test", "--force", "--check-timeout=2s")
+	out, _ = s.Command("smoke-test", "--force", "--check-timeout=12s")
 	if out.Code != 1 {
 		t.Errorf("with UDP 8472 blocked, smoke-test exits with %d", out.Code)
 	}

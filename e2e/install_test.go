@@ -89,6 +89,19 @@ func TestInstallUnderRunningADDs(t *testing.T) {
 	n.Sh("cd /opt/cni/bin; cmp k3snet %s/1/k3snet; cmp k3snet loopback; test $(ls -A | wc -l) = 2", l.Dir)
 }
 
+func TestConfDirOfAnotherUserIsExplained(t *testing.T) {
+	t.Parallel()
+	n := lab.New(t, lab.Options{Nodes: 1, NoDaemon: true}).Nodes[0]
+	n.Run("chown", "1001", "/etc/cni/net.d")
+	n.LaunchDaemon()
+	n.WaitLog("dacOverride=true")
+	if n.Ready() == nil {
+		t.Error("the daemon is ready with no conflist")
+	}
+	n.Run("chown", "0", "/etc/cni/net.d")
+	n.WaitReady()
+}
+
 // This one unloads a module, so it runs only where the kernel is the test's own.
 func TestInstallLoadsBridgeNetfilter(t *testing.T) {
 	if !lab.InVM() {

@@ -35,6 +35,10 @@ wireguard:
 # Let the init container load br_netfilter, which takes SYS_MODULE.
 loadModules: true
 
+# Let the daemon write a CNI configuration directory that is not root's, as
+# on nodes set up by kubespray. This takes DAC_OVERRIDE.
+dacOverride: false
+
 # Confine each daemon to its own Node. Needs Kubernetes 1.30 or later.
 admissionPolicy: true
 

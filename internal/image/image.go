@@ -89,8 +89,8 @@ func K3snet(arch Arch, root, binDir, debDir string) (v1.Image, error) {
 	return New(arch, []string{"/usr/bin/k3snet-daemon"}, base, ours)
 }
 
-// NoticesFile, beside a release's executables, holds the licences of the Go
-// modules in them.
+// NoticesFile lies beside a release's executables, and holds the licences of
+// the Go modules in them.
 const NoticesFile = "THIRD-PARTY-LICENSES"
 
 // New builds an image from layers, lowest first.

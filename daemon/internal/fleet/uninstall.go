@@ -201,8 +201,10 @@ func (f *Fleet) uninstallPod(o UninstallOptions) (spec, container Object, err er
 	spec["volumes"], container["volumeMounts"] = volumes, mounts
 	if security, ok := container["securityContext"].(Object); ok {
 		if capabilities, ok := security["capabilities"].(Object); ok {
-			added, _ := capabilities["add"].([]any)
-			capabilities["add"] = append(added, "DAC_OVERRIDE") // as the installer had
+			// The installer had this one.
+			if added, _ := capabilities["add"].([]any); !slices.Contains(added, "DAC_OVERRIDE") {
+				capabilities["add"] = append(added, "DAC_OVERRIDE")
+			}
 		}
 	}
 	return spec, container, nil
