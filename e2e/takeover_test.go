@@ -440,3 +440,44 @@ func TestTakeoverIsDoneOnlyOnceAPeerAnswers(t *testing.T) {
 	peer.Sh("iptables -F INPUT")
 	ask(n, "true", "true/done")
 }
+
+// One daemon goes there and back and there again, and once changes its mind
+// half-way. The fast path comes and goes with it.
+func TestTakeoverAfterARollback(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Options{Nodes: 2, API: true, NoDaemon: true})
+	n, peer := l.Nodes[0], l.Nodes[1]
+	n.EnableFastPath()
+	peer.StartFlannel(lab.Flannel{})
+	flanneld := n.StartFlannel(lab.Flannel{})
+	live := newLiveTraffic(l)
+	live.ping(n.Pod().Host, peer.Pod().IP(lab.V4))
+	live.connect(n.Pod().Host, peer.Pod().IP(lab.V4), lab.Port)
+	const liberal = "net/netfilter/nf_conntrack_tcp_be_liberal"
+	before := n.Sysctl(liberal)
+	n.StartDaemon()
+	for round := range 2 {
+		l.Must(flanneld.Stop())
+		ask(n, "true", "true/done")
+		if round == 0 {
+			ask(n, "rollback", "rollback/released")
+			ask(n, "true", "true/done")
+			addServedPod(n, "ours", 8082)
+		}
+		wantNone(n, "flannel's state", flannelsState)
+		checkMixedTraffic(l)
+		l.Eventually("the fast path is on", func() error { return lab.Snapshot{n.Sysctl(liberal)}.Equal(lab.Snapshot{"1"}) })
+		ask(n, "rollback", "rollback/released")
+		flanneld = n.StartFlannel(lab.Flannel{})
+		ask(n, "rollback", "rollback/done")
+		wantNone(n, "our state", ourState)
+		if now := n.Sysctl(liberal); now != before {
+			t.Errorf("%s was %s and is %s", liberal, before, now)
+		}
+	}
+	live.finish(false)
+	for _, p := range n.Pods() {
+		p.Remove()
+	}
+	wantNone(n, "state of deleted pods", anyPods)
+}

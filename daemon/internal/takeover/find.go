@@ -3,6 +3,7 @@ package takeover
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"regexp"
 	"strconv"
 	"strings"
@@ -117,8 +118,12 @@ func (n Node) Mismatch(self *cluster.Node, want *cluster.Offer) error {
 		}
 		return theirs == want.BackendType
 	}
-	moves := func(theirs, ours fmt.Stringer) {
-		problems = append(problems, fmt.Sprintf("flannel uses address %s but k3snet would use %s: give --iface=%[1]s, or --public-ip if that address is not the node's own", theirs, ours))
+	moves := func(theirs, ours netip.Addr) {
+		fix := fmt.Sprintf("give --iface=%s, or --public-ip if that address is not the node's own", theirs)
+		if f := cluster.FamilyOf(theirs); ours.IsValid() && (ours == self.Own.Overwrite[f] || ours == self.Own.Public[f]) {
+			fix = "remove the Node annotation that names the latter, or restart flannel so that it follows it too"
+		}
+		problems = append(problems, fmt.Sprintf("flannel uses address %s but k3snet would use %s: %s", theirs, ours, fix))
 	}
 
 	theirs := published(self)
