@@ -93,7 +93,7 @@ func (d *daemon) obstacles() string {
 func (d *daemon) explainWait() {
 	reason := d.obstacles()
 	n, err := podnet.ReadNode()
-	if reason == "" || d.handover.held || err == nil && n.Ready && !d.withheld {
+	if reason == "" || d.handover.held && !d.handover.inForce || err == nil && n.Ready && !d.withheld {
 		return
 	}
 	n.Ready, n.Reason = false, reason

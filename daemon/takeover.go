@@ -20,6 +20,7 @@ import (
 	"k3snet.io/k3snet/daemon/internal/probe"
 	"k3snet.io/k3snet/daemon/internal/takeover"
 	"k3snet.io/k3snet/daemon/internal/underlay"
+	"k3snet.io/k3snet/pkg/config"
 	"k3snet.io/k3snet/pkg/podnet"
 )
 
@@ -43,6 +44,8 @@ type handover struct {
 	// admitted is set while the node is ours to change, and held while it is
 	// known to be flannel's.
 	admitted, held bool
+	// inForce is set if the runtime calls our plugin, held or not.
+	inForce bool
 	// adopted is set if a VXLAN device of flannel's was ours on admission.
 	adopted bool
 	// cleared is set once flannel's state is gone.
@@ -89,18 +92,29 @@ func (d *daemon) admit(in plan.Input) bool {
 	if h.admitted {
 		return true
 	}
-	signs, err := node.Find(in.Self)
+	found, err := node.Find(in.Self)
 	if err != nil {
 		return d.step(replan, health.Takeover, fmt.Errorf("looking for flannel's state: %w", err), unready, "")
 	}
-	if len(signs) > 0 {
-		if h.held = true; !d.mayTake(in, signs) {
-			return false
+	signs := found.Signs
+	h.inForce = found.InForce
+	switch {
+	case found.Flannels:
+		p, err := d.trialPlan(in)
+		if err == nil {
+			err = errors.Join(node.Mismatch(in.Self, &p.Offer), node.PodMismatch(p.PodCIDRs))
 		}
-		if !d.step(replan, health.Takeover, node.Adopt(in.Self), unready, "") {
+		if !d.mayTake("found: "+strings.Join(signs, ", "), err) || !d.step(replan, health.Takeover, node.Adopt(in.Self), unready, "") {
 			return false
 		}
 		slog.Info("taking over from flannel", "found", signs)
+	case !found.Served && !d.taking() && slices.ContainsFunc(in.Nodes, func(n *cluster.Node) bool { return n.Offer != nil && n.Offer.Flannel }):
+		// A plan that cannot be made is reported in the ordinary way.
+		if p, err := d.trialPlan(in); err == nil {
+			if err := takeover.Stranded(in.Self, in.Nodes, &p.Offer); err != nil {
+				return d.mayTake("so are all the others", err)
+			}
+		}
 	}
 	if h.adopted, err = node.Adopted(); err != nil {
 		return d.step(replan, health.Takeover, err, unready, "")
@@ -112,19 +126,22 @@ func (d *daemon) admit(in plan.Input) bool {
 	return true
 }
 
-// mayTake says why not, if the node has to stay flannel's.
-func (d *daemon) mayTake(in plan.Input, signs []string) bool {
-	h := &d.handover
-	var p *plan.Plan
-	var err error
-	if in.Uplink, err = underlay.Select(d.host, d.cfg.Node, in.Self, ""); err == nil {
-		if p, err = plan.Make(in); err == nil {
-			err = d.flannelNode().Mismatch(in.Self, &p.Offer)
-		}
+// trialPlan is the plan without its WireGuard key, which would be written.
+func (d *daemon) trialPlan(in plan.Input) (p *plan.Plan, err error) {
+	if in.Uplink, err = underlay.Select(d.host, d.cfg.Node, in.Self, ""); err != nil {
+		return nil, err
 	}
+	return plan.Make(in)
+}
+
+// mayTake holds a node that is flannel's, and says why, unless there is
+// permission and no mismatch.
+func (d *daemon) mayTake(evidence string, err error) bool {
+	h := &d.handover
+	h.held = true
 	switch {
 	case err != nil:
-		h.stage, h.detail = takeover.Refused, err.Error()
+		h.stage, h.detail = takeover.Refused, strings.ReplaceAll(err.Error(), "\n", "; ")
 	case d.taking():
 		h.stage, h.detail = takeover.Working, "adopting flannel's devices"
 	default:
@@ -136,13 +153,13 @@ func (d *daemon) mayTake(in plan.Input, signs []string) bool {
 		}
 		return d.report(health.Takeover, err, unready, "Nothing was changed")
 	}
-	// flannel serves the node, so a rollout has nothing to wait for here.
 	advice := fmt.Sprintf("Run k3snet-daemon migrate; or stop flannel and then run: kubectl label node %s %s=true --overwrite", d.name, takeover.Key)
 	if d.client == nil {
 		advice = "Stop flannel, and start this daemon with --takeover"
 	}
-	found := fmt.Errorf("this node is flannel's, so k3snet waits and changes nothing (found: %s)", strings.Join(signs, ", "))
-	d.report(health.Takeover, errors.Join(found, err, h.badLabel), degraded, advice)
+	found := fmt.Errorf("this node is flannel's, so k3snet waits and changes nothing (%s)", evidence)
+	// While flannel's plugin starts the pods, a rollout has nothing to wait for.
+	d.report(health.Takeover, errors.Join(found, err, h.badLabel), severity(h.inForce), advice)
 	if !d.ready.Load() {
 		d.becomeReady()
 	}
@@ -182,6 +199,10 @@ func (d *daemon) finishTakeover() {
 		h.cleared = true
 		d.queue.now(checkRoutes | checkPods) // flannel's routes hid ours
 		slog.Info("took over from flannel")
+	}
+	if path, ours := nodefiles.InForce(d.cfg.CNI.ConfDir); !ours && d.cfg.Mode == config.ModeK3snet && d.cfg.CNI.ConfFile == "" {
+		h.detail = "the runtime uses " + path + ", which does not call k3snet"
+		return
 	}
 	if h.detail = d.unproven(); h.detail == "" {
 		h.stage = takeover.Done

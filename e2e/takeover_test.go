@@ -369,7 +369,7 @@ func TestTakeoverNamesAMismatch(t *testing.T) {
 func TestRollbackOfANodeThatK3snetSetUp(t *testing.T) {
 	t.Parallel()
 	c := flannelCase{stack: lab.Dual}
-	l := lab.New(t, lab.Options{Nodes: 2, Stack: c.stack, API: true, NoDaemon: true})
+	l := lab.New(t, lab.Options{Nodes: 2, Stack: c.stack, API: true, NoDaemon: true, Args: []string{"--flannel-opt=ipv6-masq"}})
 	n, peer := l.Nodes[0], l.Nodes[1]
 	peer.StartFlannel(c.flannel)
 	l.Must(n.StartFlannel(c.flannel).Stop())
@@ -385,7 +385,10 @@ func TestRollbackOfANodeThatK3snetSetUp(t *testing.T) {
 	live := newLiveTraffic(l)
 	for _, f := range l.Families() {
 		live.connect(peer.Pod().Host, n.Pod().IP(f), lab.Port)
+		live.ping(peer.Pod().Host, n.Pod().IP(f))
 	}
+	// Before Linux 6.2 a link has to go down to be renamed.
+	_, downToRename := n.Try("sh", "-ec", "ip link add a up type bridge; ip link set a name b; ip link del b")
 	ask(n, "rollback", "rollback/released")
 	l.WaitMesh()
 	n.StartFlannel(c.flannel)
@@ -393,7 +396,7 @@ func TestRollbackOfANodeThatK3snetSetUp(t *testing.T) {
 	wantNone(n, "our state", ourState)
 	wantSameIdentity(n, published)
 	checkMixedTraffic(l)
-	live.finish(false)
+	live.finish(downToRename != nil)
 }
 
 // flannel misses a Node that is deleted while it is down, and its route would

@@ -37,6 +37,7 @@ before the next. It stops at a failure. Run it again to resume.`,
 	flags.StringVar(&kubeconfig, "kubeconfig", "", "your credentials (default: as kubectl finds them)")
 	flags.BoolVar(&opts.DryRun, "dry-run", false, "check the cluster and print the plan; change nothing")
 	flags.BoolVar(&opts.Rollback, "rollback", false, "hand the nodes back to flannel")
+	flags.BoolVar(&opts.Force, "force", false, "go on although flannel's pod has other containers, or its ConfigMap no cni-conf.json")
 	flags.StringSliceVar(&opts.Nodes, "node", nil, "move only these nodes (default: all)")
 	flags.StringVar(&opts.Flannel, "flannel-daemonset", "", "flannel's DaemonSet as namespace/name (default: the one that runs flanneld)")
 	flags.DurationVar(&opts.Timeout, "timeout", 3*time.Minute, "how long to wait for each step on a node")

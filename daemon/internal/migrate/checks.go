@@ -18,15 +18,12 @@ import (
 // pending returns the nodes to move, or what stands in the way. One that an
 // earlier run left part-way comes first.
 func (m *migration) pending(ctx context.Context) ([]corev1.Node, error) {
-	flannelPods, err := m.pods(ctx, m.flannel, "")
-	if err != nil {
+	hasFlannel, flannelErr := m.onNodes(ctx, m.flannel)
+	hasOther, otherErr := m.onNodes(ctx, m.others...)
+	hasOurs, oursErr := m.onNodes(ctx, m.ours)
+	if err := errors.Join(flannelErr, otherErr, oursErr); err != nil {
 		return nil, err
 	}
-	ourPods, err := m.pods(ctx, m.ours, "")
-	if err != nil {
-		return nil, err
-	}
-	hasFlannel, hasOurs := onNodes(flannelPods), onNodes(ourPods)
 
 	var errs []error
 	for _, name := range m.Nodes {
@@ -45,6 +42,9 @@ func (m *migration) pending(ctx context.Context) ([]corev1.Node, error) {
 		switch {
 		case len(m.Nodes) > 0 && !slices.Contains(m.Nodes, n.Name), m.Rollback && flannels, !m.Rollback && taken:
 			continue
+		case hasOther[n.Name] && request == takeover.None:
+			m.say("Note: node %s is served by another flannel DaemonSet and is left as it is.", n.Name)
+			continue
 		case n.Labels[corev1.LabelOSStable] == "windows":
 			if !m.Rollback {
 				m.say("Note: node %s runs Windows and is left as it is.", n.Name)
@@ -55,6 +55,8 @@ func (m *migration) pending(ctx context.Context) ([]corev1.Node, error) {
 		begun := !taken && (stopped || request == takeover.Take || request == takeover.Rollback)
 		if why := unready(&n); why != "" && !begun && !m.Rollback {
 			errs = append(errs, fmt.Errorf("node %s: %s; repair or delete it, or name the others with --node", n.Name, why))
+		} else if flannels && !hasFlannel[n.Name] {
+			errs = append(errs, fmt.Errorf("node %s has no pod of DaemonSet %s, so migrate cannot stop its flannel; move it by hand, or name the others with --node", n.Name, m.flannel))
 		} else if !hasOurs[n.Name] && !begun && m.ours.Status.DesiredNumberScheduled < len(m.nodes) && m.ours.Status.ObservedGeneration > 0 {
 			errs = append(errs, fmt.Errorf("node %s has no pod of DaemonSet %s; check its node selector and tolerations", n.Name, m.ours))
 		}
@@ -67,12 +69,14 @@ func (m *migration) pending(ctx context.Context) ([]corev1.Node, error) {
 	return append(partWay, rest...), errors.Join(errs...)
 }
 
-func onNodes(pods []corev1.Pod) map[string]bool {
+// onNodes returns the nodes that have a pod of the sets.
+func (m *migration) onNodes(ctx context.Context, sets ...*daemonSet) (map[string]bool, error) {
+	pods, err := m.pods(ctx, "", sets...)
 	nodes := map[string]bool{}
 	for _, p := range pods {
 		nodes[p.Spec.NodeName] = true
 	}
-	return nodes
+	return nodes, err
 }
 
 // checkRights finds a missing right now rather than half-way through a node.
@@ -128,8 +132,11 @@ func (m *migration) checkSettings(s *settings, todo []corev1.Node) error {
 	if m.Rollback {
 		return errors.Join(errs...)
 	}
-	if len(m.flannel.Spec.Template.Spec.Containers) > 1 {
-		m.say("Note: the other containers of DaemonSet %s stop with flannel. If one enforces NetworkPolicy, run it apart first.", m.flannel)
+	if len(m.flannel.Spec.Template.Spec.Containers) > 1 && !m.Force {
+		refuse("the other containers of DaemonSet %s would stop with flannel, and with them any NetworkPolicy that they enforce; run them apart, or give --force", m.flannel)
+	}
+	if !s.conflist && !m.Force {
+		refuse("flannel's ConfigMap has no cni-conf.json, so its pods may not be on the usual bridge; check that, then give --force")
 	}
 	if !slices.ContainsFunc(m.flannel.Spec.Template.Spec.Volumes, func(v corev1.Volume) bool {
 		return v.HostPath != nil && strings.TrimSuffix(v.HostPath.Path, "/") == s.current.CNI.ConfDir

@@ -72,6 +72,8 @@ func (m *migration) survey(ctx context.Context) (err error) {
 			return fmt.Errorf("--flannel-daemonset: no container of %s has flanneld as its command", d)
 		case m.Flannel == d.String(), m.Flannel == "" && d.flanneld() != nil:
 			flannel = append(flannel, d)
+		case d.flanneld() != nil:
+			m.others = append(m.others, d)
 		}
 	}
 	switch {
@@ -93,15 +95,27 @@ func (m *migration) survey(ctx context.Context) (err error) {
 	return nil
 }
 
-// pods returns d's pods on a node, or on all if node is empty.
-func (m *migration) pods(ctx context.Context, d *daemonSet, node string) ([]corev1.Pod, error) {
-	query := url.Values{"labelSelector": {metav1.FormatLabelSelector(d.Spec.Selector)}}
-	if node != "" {
-		query.Set("fieldSelector", "spec.nodeName="+node)
+func (m *migration) flannels() []*daemonSet { return append([]*daemonSet{m.flannel}, m.others...) }
+
+// pods returns the sets' pods on a node, or on all if node is empty.
+func (m *migration) pods(ctx context.Context, node string, sets ...*daemonSet) (pods []corev1.Pod, err error) {
+	for _, d := range sets {
+		query := url.Values{"labelSelector": {metav1.FormatLabelSelector(d.Spec.Selector)}}
+		if node != "" {
+			query.Set("fieldSelector", "spec.nodeName="+node)
+		}
+		var list corev1.PodList
+		if err := m.api.Get(ctx, "/api/v1/namespaces/"+d.Namespace+"/pods?"+query.Encode(), &list); err != nil {
+			return nil, err
+		}
+		// flannel's DaemonSets for each architecture all had one selector.
+		for _, p := range list.Items {
+			if owner := metav1.GetControllerOf(&p); owner == nil || owner.Name == d.Name {
+				pods = append(pods, p)
+			}
+		}
 	}
-	var list corev1.PodList
-	err := m.api.Get(ctx, "/api/v1/namespaces/"+d.Namespace+"/pods?"+query.Encode(), &list)
-	return list.Items, err
+	return pods, nil
 }
 
 func podReady(p corev1.Pod) bool {
@@ -110,23 +124,23 @@ func podReady(p corev1.Pod) bool {
 	})
 }
 
-func (m *migration) awaitReady(ctx context.Context, d *daemonSet, node string) error {
+func (m *migration) awaitReady(ctx context.Context, node string, sets ...*daemonSet) error {
 	return m.await(ctx, func() (string, error) {
-		pods, err := m.pods(ctx, d, node)
+		pods, err := m.pods(ctx, node, sets...)
 		switch {
 		case err != nil, slices.ContainsFunc(pods, podReady):
 			return "", err
 		case len(pods) == 0:
-			return fmt.Sprintf("DaemonSet %s has no pod on the node", d), nil
+			return fmt.Sprintf("DaemonSet %s has no pod on the node", sets[0]), nil
 		}
-		return fmt.Sprintf("pod %s/%s is not ready; see its log", d.Namespace, pods[0].Name), nil
+		return fmt.Sprintf("pod %s/%s is not ready; see its log", pods[0].Namespace, pods[0].Name), nil
 	})
 }
 
-// awaitStopped waits for the kubelet's word that d's processes have ended.
-func (m *migration) awaitStopped(ctx context.Context, d *daemonSet, node string) error {
+// awaitStopped waits for the kubelet's word that flanneld has ended.
+func (m *migration) awaitStopped(ctx context.Context, node string) error {
 	return m.await(ctx, func() (string, error) {
-		pods, err := m.pods(ctx, d, node)
+		pods, err := m.pods(ctx, node, m.flannels()...)
 		for _, p := range pods {
 			if p.DeletionTimestamp == nil || p.Status.Phase != corev1.PodSucceeded && p.Status.Phase != corev1.PodFailed {
 				return fmt.Sprintf("pod %s/%s has not stopped", p.Namespace, p.Name), nil
@@ -140,7 +154,7 @@ func (m *migration) awaitStopped(ctx context.Context, d *daemonSet, node string)
 // It deletes an older pod itself, so as not to wait for the whole rollout.
 func (m *migration) refresh(ctx context.Context, node string) error {
 	return m.await(ctx, func() (string, error) {
-		pods, err := m.pods(ctx, m.ours, node)
+		pods, err := m.pods(ctx, node, m.ours)
 		if err != nil || len(pods) == 0 {
 			return fmt.Sprintf("DaemonSet %s has no pod on the node", m.ours), err
 		}
@@ -227,6 +241,9 @@ func (m *migration) unfence(ctx context.Context) error {
 		if err != nil {
 			return fmt.Errorf("restoring DaemonSet %s: %w", m.flannel, err)
 		}
+	}
+	if slices.ContainsFunc(m.others, (*daemonSet).fenced) {
+		return nil // their pods still need the label
 	}
 	nodes, err := m.listNodes(ctx)
 	for _, n := range nodes {

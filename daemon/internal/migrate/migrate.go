@@ -28,6 +28,8 @@ const flannelLabel = "k3snet.io/flannel"
 // Options are the command's flags.
 type Options struct {
 	DryRun, Rollback bool
+	// Force accepts a flannel that may do more than migrate can see.
+	Force bool
 	// Nodes limits the run. Empty means all.
 	Nodes []string
 	// Flannel is its DaemonSet as namespace/name. Empty finds it.
@@ -41,7 +43,9 @@ type migration struct {
 	api           *kube.Client
 	out           io.Writer
 	flannel, ours *daemonSet
-	nodes         []corev1.Node
+	// others are further DaemonSets that run flanneld.
+	others []*daemonSet
+	nodes  []corev1.Node
 }
 
 // Run checks the cluster and then, unless it is a dry run, moves it.
@@ -113,7 +117,7 @@ func (m *migration) forward(ctx context.Context, s *settings, todo []corev1.Node
 			if err := m.label(ctx, node, flannelLabel, ""); err != nil {
 				return err
 			}
-			return m.awaitStopped(ctx, m.flannel, node)
+			return m.awaitStopped(ctx, node)
 		}},
 		step{"taking over", func(ctx context.Context, node string) error {
 			return m.ask(ctx, node, takeover.Take, takeover.Done)
@@ -173,7 +177,7 @@ func (m *migration) back(ctx context.Context, todo []corev1.Node) error {
 			if err := m.label(ctx, node, flannelLabel, "true"); err != nil {
 				return err
 			}
-			return m.awaitReady(ctx, m.flannel, node)
+			return m.awaitReady(ctx, node, m.flannels()...)
 		}},
 		step{"handing over the pods", func(ctx context.Context, node string) error {
 			return m.ask(ctx, node, takeover.Rollback, takeover.Done)
@@ -224,7 +228,7 @@ func (m *migration) ask(ctx context.Context, node string, request takeover.Reque
 
 // verify waits until the node can run pods and our daemon finds nothing wrong.
 func (m *migration) verify(ctx context.Context, node string) error {
-	if err := m.awaitReady(ctx, m.ours, node); err != nil {
+	if err := m.awaitReady(ctx, node, m.ours); err != nil {
 		return err
 	}
 	return m.await(ctx, func() (string, error) {

@@ -151,8 +151,6 @@ func (m *migration) derive(ctx context.Context) (*settings, error) {
 	}
 	if text, ok := netConf.siblings["cni-conf.json"]; ok {
 		s.readConflist(text)
-	} else {
-		s.notes = append(s.notes, fmt.Sprintf("ConfigMap %s has no cni-conf.json; flannel's usual bridge and hairpin mode are assumed.", netConf.configMap))
 	}
 
 	daemon := &m.ours.Spec.Template.Spec.Containers[0]

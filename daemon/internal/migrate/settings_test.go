@@ -24,17 +24,21 @@ type scene struct {
 	netConf, cniConf string
 	confDir, ours    string
 	denied           string
-	node             corev1.Node
-	options          Options
+	// podOwner is the DaemonSet of the node's flannel pod.
+	podOwner string
+	sidecar  bool
+	node     corev1.Node
+	options  Options
 }
 
 func newScene() *scene {
 	s := &scene{
-		args:    []string{"--ip-masq", "--kube-subnet-mgr", "--healthz-port=8081"},
-		netConf: `{"Network": "10.244.0.0/16", "Backend": {"Type": "vxlan"}}`,
-		cniConf: `{"name": "cbr0", "plugins": [{"type": "flannel", "delegate": {"hairpinMode": true}}, {"type": "portmap"}]}`,
-		confDir: "/etc/cni/net.d",
-		options: Options{DryRun: true, Timeout: time.Second},
+		args:     []string{"--ip-masq", "--kube-subnet-mgr", "--healthz-port=8081"},
+		netConf:  `{"Network": "10.244.0.0/16", "Backend": {"Type": "vxlan"}}`,
+		cniConf:  `{"name": "cbr0", "plugins": [{"type": "flannel", "delegate": {"hairpinMode": true}}, {"type": "portmap"}]}`,
+		confDir:  "/etc/cni/net.d",
+		podOwner: "flannel",
+		options:  Options{DryRun: true, Flannel: "ns/flannel", Timeout: time.Second},
 	}
 	s.node.Name, s.node.Labels = "n1", map[string]string{}
 	s.node.Annotations = map[string]string{"flannel.alpha.coreos.com/public-ip": "192.0.2.1"}
@@ -46,21 +50,33 @@ func newScene() *scene {
 func (s *scene) run(t *testing.T) (string, error) {
 	set := func(name, mount string, c corev1.Container) object {
 		c.VolumeMounts = []corev1.VolumeMount{{Name: "conf", MountPath: mount}}
+		containers := []corev1.Container{c}
+		if s.sidecar && name == "flannel" {
+			containers = append(containers, corev1.Container{Name: "policy"})
+		}
 		return object{
 			"metadata": object{"namespace": "ns", "name": name, "labels": object{"app.kubernetes.io/name": name}},
-			"spec": object{"selector": object{}, "template": object{"spec": object{"containers": []corev1.Container{c}, "volumes": []object{
+			"spec": object{"selector": object{}, "template": object{"spec": object{"containers": containers, "volumes": []object{
 				{"name": "conf", "configMap": object{"name": name}}, {"name": "cni", "hostPath": object{"path": s.confDir}},
 			}}}},
 		}
 	}
+	pod := func(owner string) object {
+		return object{"metadata": object{"ownerReferences": []object{{"name": owner, "controller": true}}}, "spec": object{"nodeName": "n1"}}
+	}
+	flannelData := object{"net-conf.json": s.netConf}
+	if s.cniConf != "" {
+		flannelData["cni-conf.json"] = s.cniConf
+	}
 	answers := map[string]any{
 		"/apis/apps/v1/daemonsets": object{"items": []object{
 			set("flannel", "/etc/kube-flannel/", corev1.Container{Command: []string{"/opt/bin/flanneld"}, Args: s.args, Env: s.env}),
+			set("flannel-arm", "/etc/kube-flannel/", corev1.Container{Command: []string{"flanneld"}}),
 			set("k3snet", "/etc/k3snet", corev1.Container{Args: []string{"--config=/etc/k3snet/config.yaml"}}),
 		}},
 		"/api/v1/nodes":                            object{"items": []corev1.Node{s.node}},
-		"/api/v1/namespaces/ns/pods":               object{"items": []object{{"spec": object{"nodeName": "n1"}}}},
-		"/api/v1/namespaces/ns/configmaps/flannel": object{"data": object{"net-conf.json": s.netConf, "cni-conf.json": s.cniConf}},
+		"/api/v1/namespaces/ns/pods":               object{"items": []object{pod(s.podOwner), pod("k3snet")}},
+		"/api/v1/namespaces/ns/configmaps/flannel": object{"data": flannelData},
 		"/api/v1/namespaces/ns/configmaps/k3snet":  object{"data": object{"config.yaml": "apiVersion: k3snet.io/v1alpha1\nkind: DaemonConfiguration\n" + s.ours}},
 	}
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -107,7 +123,9 @@ func TestSettingsAreCarriedOver(t *testing.T) {
 		"bridge": {func(s *scene) {
 			s.cniConf = `{"name": "cbr0", "plugins": [{"type": "flannel", "delegate": {"bridge": "br7", "mtu": 1300}}]}`
 		}, []string{"bridge: br7", "mtu: 1300", "hairpinMode: none"}},
-		"another address": {func(s *scene) { s.node.Status.Addresses[0].Address = "198.51.100.1" }, []string{"node-public-ip=192.0.2.1"}},
+		"another DaemonSet's node": {func(s *scene) { s.podOwner = "flannel-arm" }, []string{"n1 is served by another flannel DaemonSet"}},
+		"forced":                   {func(s *scene) { s.sidecar, s.cniConf, s.options.Force = true, "", true }, []string{"1 node: n1"}},
+		"another address":          {func(s *scene) { s.node.Status.Addresses[0].Address = "198.51.100.1" }, []string{"node-public-ip=192.0.2.1"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newScene()
@@ -136,6 +154,10 @@ func TestRefusals(t *testing.T) {
 		"may not patch nodes":       func(s *scene) { s.denied = "nodes" },
 		"is not Ready":              func(s *scene) { s.node.Status.Conditions[0].Status = corev1.ConditionUnknown },
 		`no DaemonSet "ns/other"`:   func(s *scene) { s.options.Flannel = "ns/other" },
+		"several DaemonSets":        func(s *scene) { s.options.Flannel = "" },
+		"cannot stop its flannel":   func(s *scene) { s.podOwner = "something" },
+		"other containers":          func(s *scene) { s.sidecar = true },
+		"no cni-conf.json":          func(s *scene) { s.cniConf = "" },
 		"backend: vxlan": func(s *scene) {
 			s.options.Rollback, s.ours, s.node.Labels["k3snet.io/takeover"] = true, "backend: host-gw\n", "true"
 		},

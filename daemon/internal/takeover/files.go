@@ -14,6 +14,7 @@ import (
 	"github.com/google/renameio/v2"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
+	"k3snet.io/k3snet/daemon/internal/nodefiles"
 	"k3snet.io/k3snet/internal/textfile"
 )
 
@@ -76,19 +77,31 @@ func (n Node) confFiles(suffixes ...string) (paths []string) {
 	return paths
 }
 
+var confSuffixes = []string{".conflist", ".conf", ".json"}
+
+// pluginTypes returns the chain in a CNI configuration, or nil.
+func pluginTypes(path string) (types []string) {
+	var conf struct {
+		Type    string
+		Plugins []struct{ Type string }
+	}
+	if text, err := textfile.Read(path, maxFile); err != nil || json.Unmarshal(text, &conf) != nil {
+		return nil
+	}
+	if conf.Type != "" {
+		return []string{conf.Type}
+	}
+	for _, p := range conf.Plugins {
+		types = append(types, p.Type)
+	}
+	return types
+}
+
 // conflists returns the CNI configurations that start with flannel's plugin.
 func (n Node) conflists() []string {
-	return slices.DeleteFunc(n.confFiles(".conflist", ".conf", ".json"), func(path string) bool {
-		var conf struct {
-			Type    string
-			Plugins []struct{ Type string }
-		}
-		text, err := textfile.Read(path, maxFile)
+	return slices.DeleteFunc(n.confFiles(confSuffixes...), func(path string) bool {
 		// Ours may be a copy of the user's, with any plugin in it.
-		if err != nil || json.Unmarshal(text, &conf) != nil || strings.Contains(filepath.Base(path), "k3snet") {
-			return true
-		}
-		return conf.Type != "flannel" && (len(conf.Plugins) == 0 || conf.Plugins[0].Type != "flannel")
+		return slices.Index(pluginTypes(path), "flannel") != 0 || filepath.Base(path) == nodefiles.ConflistName
 	})
 }
 

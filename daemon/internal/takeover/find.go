@@ -1,6 +1,7 @@
 package takeover
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -66,30 +67,59 @@ func published(self *cluster.Node) *cluster.Offer {
 	return self.Offer
 }
 
-// Find lists the signs that the node is flannel's. Its files and annotations
-// outlast flannel, so they count only on a node that k3snet does not serve.
-func (n Node) Find(self *cluster.Node) ([]string, error) {
+// Findings say whose the node is.
+type Findings struct {
+	// Signs name what there is of flannel's.
+	Signs []string
+	// Flannels is set if they outweigh what there is of ours.
+	Flannels bool
+	// InForce is set if the runtime calls our plugin. Served is set if there is
+	// any trace of k3snet serving the node.
+	InForce, Served bool
+}
+
+// Find looks for flannel. Its files and annotations outlast it, and a saved rule
+// set can bring its rules back, so these weigh less than its devices.
+func (n Node) Find(self *cluster.Node) (f Findings, err error) {
 	flannels, ours, err := n.tunnels()
 	if err != nil {
-		return nil, err
+		return f, err
 	}
+	_, f.InForce = nodefiles.InForce(n.Config.CNI.ConfDir)
+	_, annotated := self.Own.Annotations[cluster.NodeAnnotation]
+	f.Served = f.InForce || annotated || len(ours) > 0
+
 	// Rules that cannot be read are no reason to keep a node without flannel down.
-	signs, _ := firewall.RemoveFlannel(true)
+	f.Signs, _ = firewall.RemoveFlannel(true)
 	for _, link := range flannels {
-		signs = append(signs, "link "+link.Attrs().Name)
+		f.Signs = append(f.Signs, "link "+link.Attrs().Name)
 	}
-	_, inForce := nodefiles.InForce(n.Config.CNI.ConfDir)
-	if _, served := self.Own.Annotations[cluster.NodeAnnotation]; served || inForce || len(ours) > 0 {
-		return signs, nil
-	}
-	if self.Own.Annotations[n.Config.AnnotationPrefix+"kube-subnet-manager"] == "true" {
-		signs = append(signs, "annotations")
+	if !f.Served && self.Own.Annotations[n.Config.AnnotationPrefix+"kube-subnet-manager"] == "true" {
+		f.Signs = append(f.Signs, "annotations")
 	}
 	// In mode custom the conflist is the user's, and may well use flannel's plugin.
-	if n.Config.Mode == config.ModeK3snet {
-		signs = append(signs, n.conflists()...)
+	if !f.Served && n.Config.Mode == config.ModeK3snet {
+		f.Signs = append(f.Signs, n.conflists()...)
 	}
-	return signs, nil
+	f.Flannels = len(flannels) > 0 || len(f.Signs) > 0 && !f.InForce
+	return f, nil
+}
+
+// Stranded returns an error if all peers run flannel and none would talk to a
+// node that publishes want. On a new node flannel is then about to start.
+func Stranded(self *cluster.Node, nodes []*cluster.Node, want *cluster.Offer) (err error) {
+	for _, peer := range nodes {
+		switch o := peer.Offer; {
+		case o == nil || peer.Name == self.Name:
+		case peer.Listed || !o.Flannel || o.BackendType == want.BackendType && (o.BackendType != "vxlan" || o.VNI == want.VNI):
+			return nil
+		case o.BackendType == want.BackendType:
+			err = fmt.Errorf("flannel's VNI on the other nodes is %d but k3snet's is %d: set vxlan.vni: %[1]d", o.VNI, want.VNI)
+		default:
+			err = fmt.Errorf("flannel's backend on the other nodes is not k3snet's: set backend: %s", cmp.Or(o.BackendType, "external"))
+		}
+	}
+	return err
 }
 
 // Mismatch returns an error if publishing want, or setting up its tunnels,
