@@ -118,7 +118,7 @@ func (d *daemon) applyFiles() {
 	if d.cfg.Mode == config.ModeCustom {
 		errs = append(errs, nodefiles.RetireConflist(d.cfg.CNI))
 	} else if err == nil {
-		wrote, err := nodefiles.Write(nodefiles.ConflistPath(d.cfg.CNI), d.conflist)
+		wrote, err := nodefiles.WriteConflist(d.cfg.CNI, d.conflist)
 		if errs = append(errs, err); wrote && d.ready.Load() {
 			d.repairs.note("file")
 		}

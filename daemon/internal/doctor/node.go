@@ -168,7 +168,7 @@ func checkConflist(_ context.Context, f *facts) ([]Finding, error) {
 	if _, err := os.ReadDir(dir); errors.Is(err, fs.ErrPermission) {
 		return nil, errNoRights
 	}
-	path, _ := nodefiles.InForce(dir)
+	path, ours := nodefiles.InForce(dir)
 	_, missing := os.Stat(own)
 	switch {
 	case f.cfg.Mode == config.ModeCustom && path == "":
@@ -177,9 +177,7 @@ func checkConflist(_ context.Context, f *facts) ([]Finding, error) {
 		return nil, nil
 	case missing != nil:
 		return []Finding{{own + " is missing", "the daemon writes it once the node can serve pods: mend the other faults first"}}, nil
-	}
-	// Multus comes first on purpose, and calls the next network.
-	if strings.Contains(filepath.Base(path), "multus") {
+	case ours:
 		return nil, nil
 	}
 	return []Finding{{

@@ -1,12 +1,15 @@
 package nodefiles
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"reflect"
 	"slices"
+	"strings"
 
 	"k3snet.io/k3snet/internal/textfile"
 	"k3snet.io/k3snet/pkg/config"
@@ -35,7 +38,10 @@ const ownConflist = `{
 
 type conflist struct {
 	Name, Type string
-	Plugins    []struct{ Type string }
+	Plugins    []conflist
+	// Multus names the network that it calls in one of these, or takes the next.
+	Delegates      []conflist
+	ClusterNetwork string
 }
 
 func readConflist(path string) (data []byte, list conflist, err error) {
@@ -46,7 +52,13 @@ func readConflist(path string) (data []byte, list conflist, err error) {
 }
 
 func (c conflist) callsUs() bool {
-	return c.Type == "k3snet" || slices.ContainsFunc(c.Plugins, func(p struct{ Type string }) bool { return p.Type == "k3snet" })
+	return c.Type == "k3snet" || slices.ContainsFunc(slices.Concat(c.Plugins, c.Delegates), conflist.callsUs) ||
+		filepath.Base(c.ClusterNetwork) == ConflistName
+}
+
+func (c conflist) callsNext() bool {
+	return strings.HasPrefix(c.Type, "multus") && len(c.Delegates) == 0 && c.ClusterNetwork == "" ||
+		slices.ContainsFunc(c.Plugins, conflist.callsNext)
 }
 
 // Conflist returns the conflist to write: the user's, if there is one.
@@ -67,6 +79,34 @@ func Conflist(cfg config.CNI) ([]byte, error) {
 // ConflistPath returns where the conflist goes.
 func ConflistPath(cfg config.CNI) string { return filepath.Join(cfg.ConfDir, ConflistName) }
 
+// WriteConflist puts data in place, and reports whether it had to. Service
+// meshes add their plugin to the conflist that they find; in the generated one,
+// such entries stay.
+func WriteConflist(cfg config.CNI, data []byte) (bool, error) {
+	path := ConflistPath(cfg)
+	if cfg.ConfFile != "" || holds(path, data) {
+		return Write(path, data)
+	}
+	var have, want map[string]any
+	text, list, err := readConflist(path)
+	if err != nil || len(list.Plugins) < 2 || list.Plugins[0].Type != "k3snet" || json.Unmarshal(text, &have) != nil {
+		return Write(path, data)
+	}
+	if err := json.Unmarshal(data, &want); err != nil {
+		return false, err
+	}
+	if chain, ok := have["plugins"].([]any); ok && len(chain) > 0 {
+		want["plugins"] = append(want["plugins"].([]any), chain[1:]...)
+	}
+	if reflect.DeepEqual(have, want) {
+		return false, nil
+	}
+	if data, err = json.MarshalIndent(want, "", "  "); err != nil {
+		return false, err
+	}
+	return Write(path, data)
+}
+
 // RetireConflist removes the generated conflist, which would win over the
 // user's own. A file of that name with other content is theirs.
 func RetireConflist(cfg config.CNI) error {
@@ -77,15 +117,17 @@ func RetireConflist(cfg config.CNI) error {
 }
 
 // InForce returns the file that the runtime uses, the first by name, and
-// whether it calls k3snet. path is empty if there is none.
+// whether it calls k3snet, itself or through Multus. path is empty if there is none.
 func InForce(dir string) (path string, ours bool) {
 	entries, _ := os.ReadDir(dir)
 	for _, e := range entries {
 		if !e.IsDir() && slices.Contains([]string{".conf", ".conflist", ".json"}, filepath.Ext(e.Name())) {
-			path = filepath.Join(dir, e.Name())
-			_, list, err := readConflist(path)
-			return path, err == nil && list.callsUs()
+			file := filepath.Join(dir, e.Name())
+			path = cmp.Or(path, file)
+			if _, list, err := readConflist(file); err != nil || !list.callsNext() {
+				return path, err == nil && list.callsUs()
+			}
 		}
 	}
-	return "", false
+	return path, false
 }

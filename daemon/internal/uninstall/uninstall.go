@@ -54,11 +54,14 @@ func Run(ctx context.Context, cfg *config.Config, opts Options) (report Report, 
 	// A bridge under another network's conflist is that network's.
 	inForce, ours := nodefiles.InForce(cfg.CNI.ConfDir)
 	ownPods := ours || inForce == "" || inForce == nodefiles.ConflistPath(cfg.CNI)
+	if !ownPods {
+		report.Notes = append(report.Notes, fmt.Sprintf("The bridge %s and its pods stay, since the runtime now uses %s.", cfg.Bridge, inForce))
+	}
+	// Whoever starts them, pods depend on our rules and routes while those exist.
+	rules, _ := firewall.Remove(true)
 	pods, err := podnet.List()
 	switch {
-	case !ownPods:
-		report.Notes = append(report.Notes, fmt.Sprintf("The bridge %s and its pods stay, since the runtime now uses %s.", cfg.Bridge, inForce))
-	case opts.Force:
+	case opts.Force, !ownPods && len(rules) == 0:
 	case err != nil:
 		return report, fmt.Errorf("cannot tell whether pods are running, so nothing was removed; --force goes on anyway: %w", err)
 	case len(pods) > 0 && opts.DryRun:
