@@ -53,7 +53,7 @@ func (d *daemon) collect(ch chan<- prometheus.Metric) {
 	}
 	// A counter that appears only with its first event hides that event from
 	// rate().
-	for _, kind := range []string{"tunnel", "route", "neighbour", "wireguard", "firewall", "forward", "sysctl", "file", "bridge", "port", "lease", "hostport"} {
+	for _, kind := range []string{"tunnel", "route", "neighbour", "wireguard", "firewall", "forward", "sysctl", "file", "annotation", "bridge", "port", "lease", "hostport"} {
 		s.Repairs[kind] += 0
 	}
 	for kind, n := range s.Repairs {

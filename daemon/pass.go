@@ -89,6 +89,11 @@ func (d *daemon) applyNetwork(p *plan.Plan, w work, changed bool) {
 	if routes {
 		d.step(checkRoutes, health.Tunnels, d.router.Tunnels(p, w&checkRoutes != 0), unready, "")
 	}
+	if d.router.Devices() == nil {
+		// The links could not be listed, so nothing is known to be missing.
+		d.failed |= w
+		return
+	}
 	// Rules before routes: a range must not be routed while it would still be
 	// masqueraded. They name the tunnels, which may have changed.
 	if routes || w&checkRules != 0 {
@@ -114,8 +119,10 @@ func (d *daemon) applyNetwork(p *plan.Plan, w work, changed bool) {
 		d.report(health.ForeignRoutes, shadowProblem(d.routed.Shadowed), degraded,
 			"k3snet does not remove routes that it did not make. Delete them, and stop whatever adds them")
 	}
-	if err := d.firewall.ForgetStaleFlows(); err != nil {
-		slog.Warn("connections that began before their peer was known may stay masqueraded", "error", err)
+	if routes || w&checkRules != 0 {
+		if err := d.firewall.ForgetStaleFlows(); err != nil {
+			slog.Warn("connections that began before their peer was known may stay masqueraded", "error", err)
+		}
 	}
 	if w&checkForward != 0 {
 		d.step(checkForward, health.ForwardAccept, d.firewall.AcceptForward(p), degraded,

@@ -11,8 +11,11 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/vishvananda/netlink"
+
 	"k3snet.io/k3snet/daemon/internal/health"
 	"k3snet.io/k3snet/daemon/internal/nodefiles"
+	"k3snet.io/k3snet/daemon/internal/underlay"
 	"k3snet.io/k3snet/pkg/config"
 	"k3snet.io/k3snet/pkg/podnet"
 )
@@ -57,7 +60,20 @@ func (d *daemon) applyPods(w work) {
 	}
 	missing, err := split(err, podnet.ErrNoBridgeNetfilter)
 	d.report(health.BridgeNetfilter, missing, degraded, "Services and policies fail between pods of one node. Run: modprobe br_netfilter")
-	d.step(checkPods, health.PodNetwork, err, unready, "")
+	// One pod's trouble must not close the node to all others.
+	d.step(checkPods, health.PodNetwork, err, severity(err != nil && !d.hasGateways()), "")
+}
+
+// hasGateways reports whether the bridge is up, with its addresses.
+func (d *daemon) hasGateways() bool {
+	bridge, err := d.links.LinkByName(d.cfg.Bridge)
+	if err != nil || bridge.Type() != "bridge" || bridge.Attrs().Flags&net.FlagUp == 0 {
+		return false
+	}
+	addrs, _ := underlay.Retry(func() ([]netlink.Addr, error) { return d.links.AddrList(bridge, netlink.FAMILY_ALL) })
+	return !slices.ContainsFunc(d.plan.PodCIDRs, func(c netip.Prefix) bool {
+		return !slices.ContainsFunc(addrs, func(a netlink.Addr) bool { return underlay.Addr(a.IP) == c.Addr().Next() })
+	})
 }
 
 // split parts a joined error into those that are target and the rest.

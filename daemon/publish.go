@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"reflect"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -27,6 +28,8 @@ type publisher struct {
 	failure atomic.Pointer[error]
 	// done is set once the Node has said all that it should.
 	done bool
+	// sent is the offer in the last patch.
+	sent *cluster.Offer
 }
 
 func (d *daemon) publish(ctx context.Context) {
@@ -57,6 +60,11 @@ func (d *daemon) publish(ctx context.Context) {
 	if pub.busy.Swap(true) {
 		return
 	}
+	if pub.done && pub.failure.Load() == nil && reflect.DeepEqual(pub.sent, &d.plan.Offer) {
+		// Perhaps a second host has this node's name.
+		d.repairs.note("annotation")
+	}
+	pub.sent = new(d.plan.Offer)
 	d.tasks.Go(func() {
 		wait := afterPatch
 		pub.failure.Store(nil)

@@ -31,6 +31,11 @@ func (d *daemon) replan(w work) error {
 		d.host = host
 	}
 	if !view.Synced {
+		if view.Err != nil {
+			if err := d.router.DropOldRejections(); err != nil {
+				slog.Warn("cannot look for the routes of earlier cluster CIDRs", "error", err)
+			}
+		}
 		return nil
 	}
 

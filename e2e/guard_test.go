@@ -218,6 +218,23 @@ func TestFlowThatBeganBeforeItsPeerWasKnown(t *testing.T) {
 	})
 }
 
+func TestAddingAClusterCIDRKeepsConnections(t *testing.T) {
+	t.Parallel()
+	for _, mode := range []string{"--firewall-mode=nftables", "--firewall-mode=iptables"} {
+		l := lab.New(t, lab.Options{Nodes: 2, Args: []string{mode}})
+		n1, service := l.Nodes[0], netip.MustParseAddr("10.43.0.9")
+		l.WaitMesh()
+		n1.NFT(`table ip proxy {
+			chain pre { type nat hook prerouting priority -100; ip daddr %[1]s dnat to %[2]s; }
+			chain post { type nat hook postrouting priority 100; ct original ip daddr %[1]s masquerade fully-random; }
+		}`, service, l.Nodes[1].Pod().IP(lab.V4))
+		conn, err := n1.Pod().Connect(service, lab.Port)
+		l.Must(err)
+		n1.RestartDaemon(mode, "--cluster-cidr=10.42.0.0/16")
+		l.Must(conn.Echo(1000))
+	}
+}
+
 func TestForwardAcceptKeepsItsPlace(t *testing.T) {
 	t.Parallel()
 	for _, iptables := range []string{"iptables-nft", "iptables-legacy"} {

@@ -192,6 +192,48 @@ func TestUnderlayTooSmallForIPv6(t *testing.T) {
 	l.Must(l.Nodes[0].Pod().Bulk(l.Nodes[1].Pod().IP(lab.V6), 1<<20))
 }
 
+// Kernels before 5.14 have a broadcast route for the bridge's network address.
+func TestTunnelsAddressBeatsTheOldBroadcastRoute(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Options{Nodes: 2})
+	n1, n2 := l.Nodes[0], l.Nodes[1]
+	l.WaitMesh()
+	n1.Sh("ip route append broadcast 10.42.1.0 dev cni0 table local proto kernel scope link src 10.42.1.1; ip link del k3snet.1")
+	n2.WaitReach(n1.PodCIDR(lab.V4).Addr())
+	l.CheckTraffic()
+}
+
+func TestOldPathStaysWhileTheNewOneFails(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Options{Nodes: 2, API: true})
+	n1, n2 := l.Nodes[0], l.Nodes[1]
+	args := []string{"--backend=wireguard", "--wireguard-encryption=preferred", "--cluster-cidr=10.42.0.0/16"}
+	n2.RestartDaemon(args...)
+	l.WaitMesh()
+	pinger := n1.Pod().StartPinger(n2.Pod().IP(lab.V4))
+	n1.StopDaemon()
+	n1.Sh("ip link add k3snet-wg type bridge") // the name is taken
+	n1.Args = args
+	n1.LaunchDaemon()
+	l.Eventually("n1 names the device", func() error { return failsWith(n1.Ready(), "k3snet-wg") })
+	l.CheckTraffic()
+	pinger.WantNoLoss()
+
+	n1.Sh("ip link del k3snet-wg")
+	n1.WaitRoute(n2, "k3snet-wg")
+	l.CheckTraffic()
+}
+
+func TestChecksumOffloadCanBeTurnedOff(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Options{Nodes: 2})
+	n1 := l.Nodes[0]
+	n1.Sh("ethtool -k k3snet.1 | grep 'tx-checksum-ip-generic: on'")
+	n1.RestartDaemon("--vxlan-checksum-offload=false")
+	n1.Sh("ethtool -k k3snet.1 | grep 'tx-checksum-ip-generic: off'")
+	l.CheckTraffic()
+}
+
 func TestFightIsBoundedAndNamed(t *testing.T) {
 	t.Parallel()
 	l := lab.New(t, lab.Options{Nodes: 2})
@@ -298,7 +340,7 @@ func waitPeer(n *lab.Node, peer, state, reason string) {
 	n.Lab.T.Helper()
 	n.Lab.Eventually(fmt.Sprintf("%s has %s as %s (%s)", n.Name, peer, state, reason), func() error {
 		states, err := peerStates(n)
-		if got := states[peer]; err == nil && (!strings.HasPrefix(got, state+": ") || !strings.Contains(got, reason)) {
+		if got := states[peer]; err == nil && (got == "" || !strings.HasPrefix(got, state) || !strings.Contains(got, reason)) {
 			return fmt.Errorf("it is %q", got)
 		}
 		return err

@@ -188,6 +188,79 @@ func TestAPIOutage(t *testing.T) {
 	pinger.WantNoLoss()
 }
 
+func TestDatastoreRestoredFromABackup(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Options{Nodes: 1, API: true})
+	n1 := l.Nodes[0]
+	restore := l.API.Backup()
+	for i := range 300 {
+		l.API.PatchNode(n1.Name, fmt.Sprintf(`{"metadata": {"labels": {"turn": "%d"}}}`, i))
+	}
+	l.API.CreateNode(phantom("lost", "10.42.101.0/24", "192.168.77.150"))
+	waitPeer(n1, "lost", "", "")
+
+	restore()
+	l.API.CreateNode(phantom("late", "10.42.102.0/24", "192.168.77.151"))
+	l.Eventually("n1 follows the restored cluster", func() error {
+		routes := n1.Kernel().Matching(`^route 10.42.10`)
+		if len(routes) != 1 || !strings.Contains(routes[0], "10.42.102.0/24") {
+			return fmt.Errorf("routes: %v", routes)
+		}
+		return nil
+	})
+}
+
+func TestClusterCIDRCannotHideTheAPI(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Options{Nodes: 1, API: true, NoDaemon: true})
+	n1 := l.Nodes[0]
+	_, err := n1.Command(l.SourceFlag(), "--cluster-cidr=10.42.0.0/16,192.168.79.0/24")
+	l.Must(failsWith(err, "covers the API server's address"))
+	// A server known by name gets past that check. Correcting the range must help.
+	n1.Sh("ip route add unreachable 192.168.79.0/24 proto 107")
+	n1.StartDaemon()
+}
+
+func TestOlderNodesAnnotationEvictsNobody(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Options{Nodes: 1, API: true})
+	l.API.CreateNode(phantom("elder", "10.42.101.0/24", "192.168.77.150"))
+	n1 := l.Nodes[0]
+	l.AddNode(lab.NodeOptions{})
+	l.API.PatchNode("elder", `{"metadata": {"annotations": {"`+flannelPrefix+`public-ip": "10.42.2.77"}}}`)
+	waitPeer(n1, "elder", "skipped", "lies in the podCIDR of node n2")
+	l.CheckTraffic()
+}
+
+func TestLostVPNDoesNotMoveTrafficToTheDefaultRoute(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Options{Nodes: 2, API: true, NoDaemon: true, Unlisted: true})
+	vpn := l.AddNetwork("vpn", "172.20.0.1/24")
+	for i, n := range l.Nodes {
+		addr := fmt.Sprint("172.20.0.", 11+i)
+		n.Plug(vpn, "vpn0", addr+"/24")
+		o := n.Object()
+		o.Status.Addresses = []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: addr}}
+		l.API.CreateNode(o)
+	}
+	l.StartDaemons()
+	l.WaitMesh()
+	n1, public := l.Nodes[0], l.Nodes[1].Capture("eth0")
+
+	n1.Sh("ip addr flush dev vpn0")
+	for range 2 {
+		l.Eventually("n1 waits for its address", func() error { return failsWith(n1.Ready(), "[172.20.0.11] any more") })
+		l.Must(l.Nodes[1].Pod().Unreachable(n1.Pod().IP(lab.V4)))
+		n1.StopDaemon()
+		n1.LaunchDaemon()
+	}
+	n1.Sh("ip addr add 172.20.0.11/24 dev vpn0")
+	l.WaitMesh()
+	if frames := public.Stop().UDP(8472); len(frames) > 0 {
+		t.Errorf("%d VXLAN packets crossed the other network", len(frames))
+	}
+}
+
 func TestRefusedCredentialsFailReadiness(t *testing.T) {
 	t.Parallel()
 	l := lab.New(t, lab.Options{Nodes: 2, API: true})

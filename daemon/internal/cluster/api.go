@@ -12,6 +12,7 @@ import (
 	"net/url"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -26,6 +27,7 @@ const (
 	listTimeout = 5 * time.Minute
 	// maxRetry keeps reconnection after an outage under five seconds.
 	maxRetry     = 2 * time.Second
+	maxListRetry = 30 * time.Second
 	refusalGrace = 10 * time.Second
 )
 
@@ -50,32 +52,56 @@ func NewAPI(client *kube.Client, store *Store, self, prefix string) *API {
 func (a *API) Follow(ctx context.Context) {
 	var delay time.Duration
 	for ctx.Err() == nil {
-		start := time.Now()
 		var err error
-		if a.version == "" {
+		if a.version != "" {
+			err = a.checkVersion(ctx)
+		}
+		listing := err == nil && a.version == ""
+		if listing {
 			err = a.Load(ctx)
 		}
+		limit := maxRetry
 		if err == nil {
-			err = a.watch(ctx)
+			start := time.Now()
+			if err = a.watch(ctx); time.Since(start) > 10*time.Second {
+				delay = 0
+			}
 		}
-		switch {
-		case ctx.Err() != nil:
-			return
-		case errors.Is(err, errResume):
-			a.version = ""
-		case err != nil:
+		if code := kube.Code(err); listing && (code == http.StatusTooManyRequests || code >= 500 || errors.Is(err, errResume)) {
+			// The server is there but struggles, and lists are what costs it most.
+			limit = maxListRetry
+		}
+		if errors.Is(err, errResume) {
+			if a.version = ""; delay < maxRetry {
+				err = nil // routine, unless it keeps happening
+			}
+		}
+		if err != nil && ctx.Err() == nil {
 			a.store.setErr(a.soften(err))
 		}
-		if time.Since(start) > 10*time.Second {
-			delay = 0
-		}
 		// Jitter keeps a large cluster from coming back all at once.
-		delay = min(2*delay+100*time.Millisecond, maxRetry)
+		delay = min(2*delay+100*time.Millisecond, limit)
 		select {
 		case <-ctx.Done():
 		case <-time.After(delay/2 + rand.N(delay/2)):
 		}
 	}
+}
+
+// checkVersion calls for a list if the server's history has gone back, as after
+// a restore from a backup. A watch from the future would stay silent.
+func (a *API) checkVersion(ctx context.Context) error {
+	var list struct {
+		Metadata struct{ ResourceVersion string }
+	}
+	if err := a.client.Get(ctx, "/api/v1/nodes?fieldSelector="+url.QueryEscape("metadata.name="+a.decoder.self), &list); err != nil {
+		return err
+	}
+	theirs, _ := strconv.ParseUint(list.Metadata.ResourceVersion, 10, 64)
+	if ours, err := strconv.ParseUint(a.version, 10, 64); err != nil || theirs < ours {
+		a.version = ""
+	}
+	return nil
 }
 
 // soften reports a refusal as an outage until it has lasted: an API server that
@@ -196,7 +222,7 @@ func readHeader(r *bufio.Reader) (num, size, header uint64, err error) {
 // read returns the next size bytes, valid until the next call.
 func (a *API) read(r io.Reader, size uint64) (message, error) {
 	if size > maxObject {
-		return nil, fmt.Errorf("the API server sent an object of %d bytes; the limit is %d", size, maxObject)
+		return nil, fmt.Errorf("%w: an object of %d bytes, where the limit is %d", errMalformed, size, maxObject)
 	}
 	a.buf = slices.Grow(a.buf[:0], int(size))[:size]
 	_, err := io.ReadFull(r, a.buf)
@@ -242,7 +268,7 @@ func (a *API) watch(ctx context.Context) error {
 			return nil
 		}
 		event, err := a.read(r, uint64(binary.BigEndian.Uint32(size)))
-		if errors.Is(err, io.ErrUnexpectedEOF) {
+		if err != nil && !errors.Is(err, errMalformed) {
 			return nil
 		}
 		if err == nil {

@@ -38,7 +38,11 @@ func Publish(self *Node, offer *Offer, prefix string, available bool) *Patch {
 			p.annotations[prefix+dataKeys[f]] = new(toggleSpace(have))
 		}
 	}
-	if available && (self.Own.Unavailable != "False" || self.Own.Reason != ReasonUp) {
+	// A cloud's route controller writes the condition too, and must not be
+	// fought. Where the network does the routing, it knows best.
+	own := self.Own
+	settled := own.Unavailable == "False" && own.Reason != "FlannelIsUp" || own.Reason == "NoRouteCreated" && offer.Paths[0] == External
+	if available && !settled {
 		now := time.Now().UTC().Format(time.RFC3339)
 		p.condition = object{
 			"type": networkUnavailable, "status": "False", "reason": ReasonUp,

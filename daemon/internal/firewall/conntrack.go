@@ -20,7 +20,7 @@ import (
 type staleFlows struct {
 	local []netip.Prefix
 	// joined are ranges that were masqueraded before their node was known.
-	joined []netip.Prefix
+	joined []netipx.IPRange
 	// unanswered is set after a time without the masquerade rule.
 	unanswered bool
 }
@@ -32,12 +32,11 @@ func (f *Firewall) ForgetStaleFlows() error {
 	if len(stale.joined) == 0 && !stale.unanswered {
 		return nil
 	}
-	f.stale = staleFlows{}
 	var b netipx.IPSetBuilder
-	for _, p := range stale.joined {
-		b.AddPrefix(p)
+	for _, r := range stale.joined {
+		b.AddRange(r)
 	}
-	joined, _ := b.IPSet() // the prefixes are valid
+	joined, _ := b.IPSet() // the ranges are valid
 
 	// The library's own filter would hold the whole table in memory.
 	var doomed [][]byte
@@ -59,6 +58,7 @@ func (f *Firewall) ForgetStaleFlows() error {
 			return fmt.Errorf("deleting a connection: %w", err)
 		}
 	}
+	f.stale = staleFlows{}
 	return nil
 }
 

@@ -12,6 +12,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"go4.org/netipx"
+
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/pkg/config"
 )
@@ -29,8 +31,34 @@ type backend interface {
 // written tells what a write had to do.
 type written struct {
 	rules, sets bool
-	// joined are pod ranges that our rules were masquerading until now.
-	joined []netip.Prefix
+	// added and removed are the changes to the pod network, if our rules were
+	// there before. What is only in added was being masqueraded until now.
+	added, removed []netipx.IPRange
+}
+
+func ranges(prefixes []netip.Prefix) (out []netipx.IPRange) {
+	for _, p := range prefixes {
+		out = append(out, netipx.RangeOfPrefix(p))
+	}
+	return out
+}
+
+func (w *written) notePods(id setID, added, removed []netipx.IPRange) {
+	if id.name == podsSet {
+		w.added, w.removed = append(w.added, added...), append(w.removed, removed...)
+	}
+}
+
+func (w *written) joined() []netipx.IPRange {
+	var b netipx.IPSetBuilder
+	for _, r := range w.added {
+		b.AddRange(r)
+	}
+	for _, r := range w.removed {
+		b.RemoveRange(r)
+	}
+	set, _ := b.IPSet() // it passes over a range that is not valid
+	return set.Ranges()
 }
 
 // Firewall writes plans to the kernel. Classify, Drops and Refused may be
@@ -107,7 +135,7 @@ func (f *Firewall) Apply(p *plan.Plan, names map[string]string, audit bool) erro
 		f.repaired("firewall")
 	}
 	f.stale.local = p.PodCIDRs
-	f.stale.joined = append(f.stale.joined, did.joined...)
+	f.stale.joined = append(f.stale.joined, did.joined()...)
 	f.stale.unanswered = f.stale.unanswered || did.rules && last != nil
 
 	if !f.swept {

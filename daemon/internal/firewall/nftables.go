@@ -1,6 +1,7 @@
 package firewall
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -118,7 +119,7 @@ func (t *nftTable) write(want, last *ruleset) (did written, err error) {
 	if err != nil {
 		t.disconnect() // it may hold queued messages and unread answers
 		if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EOPNOTSUPP) {
-			return did, fmt.Errorf("writing nftables table %s (the kernel may lack nft_ct, nft_masq or nft_chain_nat): %w", table.Name, err)
+			return did, fmt.Errorf("writing nftables table %s (the kernel may lack nft_ct, nft_masq or nft_chain_nat; firewall mode iptables needs none of them): %w", table.Name, err)
 		}
 		return did, fmt.Errorf("writing nftables table %s: %w", table.Name, err)
 	}
@@ -138,9 +139,7 @@ func (t *nftTable) queueChanges(want, last *ruleset) (did written, err error) {
 	for _, id := range want.setIDs() {
 		added, removed := changes(last.sets[id], want.sets[id])
 		err = errors.Join(err, queueElements(t.conn.SetDeleteElements, id, removed), queueElements(t.conn.SetAddElements, id, added))
-		if id.name == podsSet {
-			did.joined = append(did.joined, added...)
-		}
+		did.notePods(id, ranges(added), ranges(removed))
 	}
 	return did, err
 }
@@ -167,13 +166,11 @@ func (t *nftTable) queueRepairs(want *ruleset) (did written, err error) {
 		if failed != nil {
 			return did, failed
 		}
-		if absent, equal := compareElements(set, have, wanted); !equal {
+		if held := readRanges(set, have); !slices.Equal(held, ranges(wanted)) {
 			did.sets = true
 			t.conn.FlushSet(set)
 			err = errors.Join(err, queueElements(t.conn.SetAddElements, id, wanted))
-			if id.name == podsSet {
-				did.joined = append(did.joined, absent...)
-			}
+			did.notePods(id, ranges(wanted), held)
 		}
 	}
 	for h, rules := range want.chains {
@@ -254,21 +251,29 @@ func bounds(set *nftables.Set, p netip.Prefix) []bound {
 	return []bound{{addr: p.Addr()}}
 }
 
-func compareElements(set *nftables.Set, elements []nftables.SetElement, want []netip.Prefix) (absent []netip.Prefix, equal bool) {
-	have := make(map[bound]struct{}, len(elements))
+// readRanges returns what a set holds, in order.
+func readRanges(set *nftables.Set, elements []nftables.SetElement) (held []netipx.IPRange) {
+	// Where two intervals touch, the end of the first comes first.
+	slices.SortFunc(elements, func(a, b nftables.SetElement) int {
+		if c := bytes.Compare(a.Key, b.Key); c != 0 || a.IntervalEnd == b.IntervalEnd {
+			return c
+		}
+		if a.IntervalEnd {
+			return -1
+		}
+		return 1
+	})
 	for _, e := range elements {
-		addr, _ := netip.AddrFromSlice(e.Key)
-		have[bound{addr, e.IntervalEnd}] = struct{}{}
-	}
-	count := 0
-	for _, p := range want {
-		b := bounds(set, p)
-		count += len(b)
-		if slices.ContainsFunc(b, func(b bound) bool { _, ok := have[b]; return !ok }) {
-			absent = append(absent, p)
+		switch addr, _ := netip.AddrFromSlice(e.Key); {
+		case !set.Interval:
+			held = append(held, netipx.IPRangeFrom(addr, addr))
+		case !e.IntervalEnd:
+			held = append(held, netipx.IPRangeFrom(addr, netipx.PrefixLastIP(netip.PrefixFrom(addr, 0))))
+		case len(held) > 0:
+			held[len(held)-1] = netipx.IPRangeFrom(held[len(held)-1].From(), addr.Prev())
 		}
 	}
-	return absent, len(absent) == 0 && count == len(have)
+	return held
 }
 
 // prefixesPerMessage keeps a message's elements within the 64 KiB of one

@@ -136,8 +136,8 @@ func writeIPSet(h *netlink.Handle, id setID, want, last *ruleset, did *written) 
 		}
 	}
 	did.sets = did.sets || last == nil && len(added)+len(removed) > 0
-	if id.name == podsSet && !fresh {
-		did.joined = append(did.joined, added...)
+	if !fresh {
+		did.notePods(id, ranges(added), ranges(removed))
 	}
 	return nil
 }

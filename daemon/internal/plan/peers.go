@@ -56,18 +56,14 @@ func (pl *planner) planPeers() {
 	self.Offer = &p.Offer
 	claims := newClaims(p.PodCIDRs, pl.Nodes)
 	addressOwners := make(map[netip.Addr]*Peer, len(order))
-	accept := func(n *cluster.Node, ranges []netip.Prefix, addrs []netip.Addr) {
-		claims.add(n, ranges, addrs)
-		p.PodRanges = append(p.PodRanges, ranges...)
-		p.NodeAddresses = append(p.NodeAddresses, addrs...)
-	}
-	accept(&self, p.PodCIDRs, outside(p.PodCIDRs, self.Addresses()))
+	p.PodRanges, p.NodeAddresses = slices.Clone(p.PodCIDRs), outside(p.PodCIDRs, self.Addresses())
+	claims.add(&self, p.PodCIDRs, p.NodeAddresses)
 
 	for _, peer := range order {
 		n := peer.Node
 		ranges := inUse(pl.Config, n.Ranges())
 		// Some kubelets report the bridge's address among the node's.
-		addrs := outside(ranges, n.Addresses())
+		addrs := outside(ranges, slices.Concat(n.Internal, n.External))
 		if peer.Problem = checkRanges(pl.Input, ranges); peer.Problem != "" {
 			continue
 		}
@@ -78,7 +74,22 @@ func (pl *planner) planPeers() {
 			}
 			continue
 		}
-		accept(n, ranges, addrs)
+		claims.add(n, ranges, addrs)
+		p.PodRanges = append(p.PodRanges, ranges...)
+	}
+
+	// Published addresses come after all podCIDRs: an annotation evicts nobody.
+	for _, peer := range order {
+		if peer.Problem != "" {
+			continue
+		}
+		n := peer.Node
+		ranges := inUse(pl.Config, n.Ranges())
+		addrs := outside(ranges, n.Addresses())
+		if _, peer.Problem = claims.conflict(nil, addrs); peer.Problem != "" {
+			continue
+		}
+		p.NodeAddresses = append(p.NodeAddresses, addrs...)
 		pl.planPeer(peer, ranges)
 		for _, h := range peer.Hops {
 			if h.Path == cluster.WireGuard || !h.Endpoint.IsValid() {
@@ -165,6 +176,8 @@ func (pl *planner) checkEndpoint(peer *Peer, ranges []netip.Prefix, h Hop) strin
 		return ""
 	case contains(ranges, h.Endpoint):
 		return fmt.Sprintf("its address %s lies in its own podCIDR", h.Endpoint)
+	case contains(pl.Config.ClusterCIDRs, h.Endpoint):
+		return fmt.Sprintf("its address %s lies in the cluster CIDRs, which must hold only pods", h.Endpoint)
 	case h.Endpoint == own.Local[cluster.FamilyOf(h.Endpoint)]:
 		peer.Duplicate = pl.Self.Name
 		return fmt.Sprintf("it has this node's address %s", h.Endpoint)

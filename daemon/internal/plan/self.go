@@ -51,6 +51,9 @@ func inUse(cfg *config.Config, ranges []netip.Prefix) []netip.Prefix {
 
 func checkOwnRanges(in Input, podCIDRs []netip.Prefix) error {
 	for _, r := range slices.Concat(podCIDRs, in.Config.ClusterCIDRs) {
+		if r.Contains(in.APIServer) {
+			return fmt.Errorf("%w: the pod range %s covers the API server's address %s; narrow it to what pods use", ErrMisconfigured, r, in.APIServer)
+		}
 		for _, network := range in.Uplink.Networks {
 			if r.Overlaps(network) {
 				return fmt.Errorf("%w: the pod range %s overlaps the node's own network %s; give the pods another range", ErrMisconfigured, r, network)

@@ -41,6 +41,11 @@ func (r *Router) ensureAddresses(p *plan.Plan, link netlink.Link) (changed bool,
 		if err := r.links.AddrReplace(link, address(want)); err != nil {
 			return changed, fmt.Errorf("adding %s: %w", want, err)
 		}
+		if want.Addr().Is4() {
+			// Before Linux 5.14 the bridge's network address is a broadcast one,
+			// and the earlier of the two entries wins. Mostly there is none.
+			_ = r.links.RouteDel(&netlink.Route{Dst: netipx.PrefixIPNet(want), Table: unix.RT_TABLE_LOCAL, Type: unix.RTN_BROADCAST, Scope: netlink.SCOPE_LINK})
+		}
 	}
 	for _, a := range have {
 		if a.IP.IsLinkLocalUnicast() && a.IP.To4() == nil {

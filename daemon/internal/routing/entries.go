@@ -133,7 +133,7 @@ func (r *Router) writeEntries(p *plan.Plan, audit bool) (map[netip.Prefix]error,
 	last, want := r.wanted.Load(), r.plannedEntries(p)
 	haveRoutes, haveNeighbours := maps.Values(last.routes), maps.Values(last.neighbours)
 	if audit {
-		routes, neighbours, err := r.readEntries(want)
+		routes, neighbours, err := r.readEntries(p, want)
 		if err != nil {
 			return nil, err
 		}
@@ -141,6 +141,9 @@ func (r *Router) writeEntries(p *plan.Plan, audit bool) (map[netip.Prefix]error,
 	}
 	newRoutes, oldRoutes := difference(want.routes, haveRoutes, routeKey)
 	newNeighbours, oldNeighbours := difference(want.neighbours, haveNeighbours, neighbourKey)
+	if !r.complete() {
+		oldRoutes, oldNeighbours = nil, nil
+	}
 	r.wanted.Store(want)
 
 	// A route comes after the entries that it leads to, and goes before them.
@@ -191,7 +194,7 @@ func deleteAll[E rtnl.Entry](conn *rtnl.Conn, entries []E) error {
 
 // readEntries returns the kernel's entries that are ours, and notes foreign
 // routes that win over the wanted ones.
-func (r *Router) readEntries(want *entries) (routes []rtnl.Route, neighbours []rtnl.Neighbour, err error) {
+func (r *Router) readEntries(p *plan.Plan, want *entries) (routes []rtnl.Route, neighbours []rtnl.Neighbour, err error) {
 	var lengths []int
 	for _, rt := range want.routes {
 		if rt.Link != 0 && !slices.Contains(lengths, rt.Dst.Bits()) {
@@ -214,11 +217,17 @@ func (r *Router) readEntries(want *entries) (routes []rtnl.Route, neighbours []r
 		adopted[dev.Index] = dev.Name != name
 	}
 
+	// flannel routes a peer's range via its network address, or under WireGuard
+	// the whole pod network with no gateway.
+	flannels := func(rt rtnl.Route) bool {
+		return rt.Protocol == unix.RTPROT_BOOT && (rt.Gateway == rt.Dst.Addr() || !rt.Gateway.IsValid() && slices.ContainsFunc(p.PodCIDRs, rt.Dst.Overlaps))
+	}
+
 	var shadowed []string
 	routes, err = r.conn.Routes(func(rt rtnl.Route) bool {
 		inherited, onTunnel := adopted[rt.Link]
 		switch {
-		case rt.Protocol == rtnl.Protocol, inherited && rt.Protocol == unix.RTPROT_BOOT:
+		case rt.Protocol == rtnl.Protocol, inherited && flannels(rt):
 			return true
 		case !shadows(rt):
 			return false

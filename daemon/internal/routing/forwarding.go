@@ -43,8 +43,22 @@ func (r *Router) Forwarding(p *plan.Plan) (changed bool, err error) {
 			}
 			errs = append(errs, err)
 		}
+		errs = append(errs, r.followUplink(p.Uplink.Link().Name))
 	}
 	return changed, errors.Join(errs...)
+}
+
+// followUplink gives an uplink that was made again, and so is back at the
+// kernel's default, the accept_ra that it had.
+func (r *Router) followUplink(name string) (err error) {
+	setting := "ipv6/conf/" + name + "/accept_ra"
+	switch now, _ := sysctl.Get(setting); {
+	case now == "2":
+		r.advertised = name
+	case now == "1" && r.advertised == name:
+		_, err = sysctl.Ensure(setting, "2")
+	}
+	return err
 }
 
 // keepAdvertisements must run before IPv6 forwarding is turned on, which at

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"sync/atomic"
 
 	"github.com/vishvananda/netlink"
@@ -34,7 +35,9 @@ type Router struct {
 	// surplus devices go once their routes have moved.
 	surplus []Device
 	standIn standIn
-	wg      wireGuard
+	// advertised is the uplink, if it is known to take router advertisements.
+	advertised string
+	wg         wireGuard
 
 	// wanted is published before it is written, so that Expects knows the
 	// notifications of our own writes.
@@ -61,7 +64,8 @@ func New(cfg *config.Config, links *netlink.Handle, conn *rtnl.Conn, repaired fu
 // Close stops userspace WireGuard. Kernel state stays as it is.
 func (r *Router) Close() { r.wg.close() }
 
-// Devices returns the tunnels by their name in the plan. Do not change it.
+// Devices returns the tunnels by their name in the plan, or nil if the links
+// have never been listed. Do not change it.
 func (r *Router) Devices() map[string]Device { return r.devices }
 
 // Result tells what keeps single podCIDRs from working.
@@ -80,12 +84,29 @@ func (r *Router) Routes(p *plan.Plan, audit bool) (Result, error) {
 	r.unsure = true
 	errs := []error{r.ensureStandIn(p, audit), r.wireGuardPeers(p, audit)}
 	refused, err := r.writeEntries(p, audit)
-	if errs = append(errs, err); err == nil {
+	if errs = append(errs, err); err == nil && r.complete() {
 		errs = append(errs, r.dropSurplus())
 	}
 	err = errors.Join(errs...)
-	r.unsure = err != nil || len(refused) > 0
+	r.unsure = err != nil || len(refused) > 0 || !r.complete()
 	return Result{Refused: refused, Shadowed: r.shadowed}, err
+}
+
+// complete reports whether all planned tunnels work. Until they do, nothing is
+// removed: the old path is the only one.
+func (r *Router) complete() bool { return r.tunnelPlan != nil }
+
+// DropOldRejections removes the unreachable routes of cluster CIDRs that are no
+// longer configured. One that was too wide may be what hides the API server, so
+// this cannot wait for the list of Nodes.
+func (r *Router) DropOldRejections() error {
+	old, err := r.conn.Routes(func(rt rtnl.Route) bool {
+		return rt.Protocol == rtnl.Protocol && rt.Type == unix.RTN_UNREACHABLE && !slices.Contains(r.cfg.ClusterCIDRs, rt.Dst)
+	})
+	if err != nil {
+		return err
+	}
+	return deleteAll(r.conn, old)
 }
 
 // Remove deletes every route, tunnel and address of ours, and lists them.

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 
 	"github.com/google/renameio/v2"
 	"golang.zx2c4.com/wireguard/wgctrl"
@@ -57,8 +58,12 @@ func (r *Router) LoadPresharedKey() (err error) {
 func (r *Router) WireGuardKey() (string, error) {
 	path := r.cfg.WireGuard.KeyFile
 	stored, err := readKey(path)
-	if errors.Is(err, fs.ErrPermission) {
-		return "", fmt.Errorf("reading the WireGuard key: %w", err)
+	// A file that cannot be read just now is not a damaged one.
+	if _, unreadable := errors.AsType[syscall.Errno](err); unreadable && !errors.Is(err, fs.ErrNotExist) {
+		if err = fmt.Errorf("reading the WireGuard key: %w", err); r.wg.private == (wgtypes.Key{}) {
+			return "", err
+		}
+		return r.wg.private.PublicKey().String(), err
 	}
 	if err == nil {
 		// A key from a read-only Secret has the mode that its owner gave it.

@@ -73,6 +73,10 @@ func Select(host Host, cfg config.Node, self *cluster.Node, previous string) (*U
 		}
 	case u.byAddresses(host, self.Internal):
 	case u.byName(host, previous):
+	case hasUsedInternalIP(self, previous):
+		// It may be on a VPN that is down. The default route would then carry
+		// pod traffic over the Internet.
+		return nil, fmt.Errorf("no interface has this node's addresses %v any more (there are %s)", self.Internal, describe(host))
 	case u.byDefaultRoute(host):
 	default:
 		return nil, fmt.Errorf("no interface has this node's addresses %v and there is no default route; name one with --iface (there are %s)",
@@ -80,6 +84,13 @@ func Select(host Host, cfg config.Node, self *cluster.Node, previous string) (*U
 	}
 	u.complete(host, slices.Concat(u.Public[:], self.Internal))
 	return u, nil
+}
+
+func hasUsedInternalIP(self *cluster.Node, previous string) bool {
+	if self.Listed {
+		return previous != ""
+	}
+	return self.Offer != nil && !self.Offer.Flannel && slices.ContainsFunc(self.Offer.Local[:], func(a netip.Addr) bool { return slices.Contains(self.Internal, a) })
 }
 
 func (u *Uplink) bySelectors(host Host, cfg config.Node) error {

@@ -22,6 +22,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -37,6 +38,7 @@ type API struct {
 	CertFile, KeyFile string
 	Server            *Process
 
+	etcd    *Process
 	dir     string
 	args    []string
 	client  *http.Client
@@ -79,15 +81,36 @@ func (l *Lab) leaseAPI() {
 	a.Plug(l.AddNetwork("control", "192.168.79.1/24", "fd00:79::1/64"), "eth0", "192.168.79.2/24", "fd00:79::2/64")
 	if fresh {
 		l.Must(a.writeCredentials())
-		a.start(Cmd{Args: []string{"etcd", "--data-dir", filepath.Join(a.dir, "etcd"),
-			"--listen-client-urls", "http://127.0.0.1:2379", "--advertise-client-urls", "http://127.0.0.1:2379",
-			"--listen-peer-urls", "http://127.0.0.1:2380"}}, a.dir)
+		a.startEtcd()
 		a.StartServer()
 		a.Request("POST", "/apis/rbac.authorization.k8s.io/v1/clusterroles", daemonRole, nil)
 		a.Request("POST", "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", daemonBinding, nil)
 		l.Eventually("the daemon's rights are in force", func() error { return a.send("k3snet", "GET", "/api/v1/nodes", nil, nil) })
 	}
 	a.spoiled.Store(a.args != nil)
+}
+
+func (a *API) startEtcd() {
+	a.etcd = a.start(Cmd{Args: []string{"etcd", "--data-dir", filepath.Join(a.dir, "etcd"),
+		"--listen-client-urls", "http://127.0.0.1:2379", "--advertise-client-urls", "http://127.0.0.1:2379",
+		"--listen-peer-urls", "http://127.0.0.1:2380"}}, a.dir)
+}
+
+// Backup copies the datastore. restore puts the copy back, and with it the
+// server's history.
+func (a *API) Backup() (restore func()) {
+	a.spoiled.Store(true)
+	data := filepath.Join(a.dir, "etcd")
+	a.etcd.Signal(syscall.SIGSTOP)
+	a.Lab.Must(os.CopyFS(data+".backup", os.DirFS(data)))
+	a.etcd.Signal(syscall.SIGCONT)
+	return func() {
+		a.StopServer()
+		a.etcd.Kill()
+		a.Lab.Must(errors.Join(os.RemoveAll(data), os.Rename(data+".backup", data), os.Chmod(data, 0o700)))
+		a.startEtcd()
+		a.StartServer()
+	}
 }
 
 func (a *API) release() {
