@@ -388,7 +388,9 @@ func TestRollbackOfANodeThatK3snetSetUp(t *testing.T) {
 		live.ping(peer.Pod().Host, n.Pod().IP(f))
 	}
 	// Before Linux 6.2 a link has to go down to be renamed.
-	_, downToRename := n.Try("sh", "-ec", "ip link add a up type bridge; ip link set a name b; ip link del b")
+	peer.Sh("ip link add name old0 up type bridge")
+	_, downToRename := peer.Try("ip", "link", "set", "dev", "old0", "name", "new0")
+	t.Logf("renaming a link that is up: %v", downToRename)
 	ask(n, "rollback", "rollback/released")
 	l.WaitMesh()
 	n.StartFlannel(c.flannel)
