@@ -17,7 +17,7 @@ var vmTests = []string{
 	"TestInstallLoadsBridgeNetfilter",
 }
 
+// It runs alone: emulation fills two cores, and crawls when it has to share them.
 func TestOlderKernel(t *testing.T) {
-	t.Parallel()
 	lab.RunInVM(t, vmTests...)
 }

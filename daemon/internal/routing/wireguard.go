@@ -85,7 +85,8 @@ func (r *Router) configureWireGuard(t plan.Tunnel, name string, want map[wgtypes
 		if err != nil {
 			return fmt.Errorf("reading its settings: %w", err)
 		}
-		if dev.PrivateKey != r.wg.private {
+		// A device hands the private key back clamped, which the file's need not be.
+		if dev.PublicKey != r.wg.private.PublicKey() {
 			change.PrivateKey = &r.wg.private
 		}
 		if dev.ListenPort != t.Port {

@@ -132,7 +132,7 @@ func (n *Node) Status() (string, error) {
 func (h *Host) Get(url string) (string, error) { return get(url, h.DialContext) }
 
 func get(url string, dial func(context.Context, string, string) (net.Conn, error)) (string, error) {
-	client := http.Client{Timeout: 10 * time.Second, Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true}}
+	client := http.Client{Timeout: slowerInVM(10 * time.Second), Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true}}
 	resp, err := client.Get(url)
 	if err != nil {
 		return "", err

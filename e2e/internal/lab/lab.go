@@ -199,7 +199,7 @@ func must(t T, err error) {
 }
 
 // Patience is how long anything that should happen is waited for.
-const Patience = 60 * time.Second
+var Patience = slowerInVM(60 * time.Second)
 
 // Eventually calls check until it returns nil, and returns how long that took.
 // After Patience it ends the test with check's last error.

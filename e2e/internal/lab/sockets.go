@@ -24,12 +24,7 @@ const Port = 7000
 const Marker = "k3snet-lab-payload."
 
 // Timeout is how long one ping, datagram or connection attempt is waited for.
-var Timeout = func() time.Duration {
-	if InVM() {
-		return 20 * time.Second
-	}
-	return 3 * time.Second
-}()
+var Timeout = slowerInVM(3 * time.Second)
 
 func payload(size int) []byte { return bytes.Repeat([]byte(Marker), size/len(Marker)+1)[:size] }
 

@@ -48,7 +48,7 @@ func Binary(t T, name string) string {
 }
 
 func build(pkg string) (string, error) {
-	if dir := os.Getenv(binVar); dir != "" {
+	if dir := os.Getenv(binVar); dir != "" && !strings.HasPrefix(pkg, "e2e/") {
 		return stage(filepath.Join(dir, filepath.Base(pkg)), "bin")
 	}
 	// A lasting place spares the next run the linking.

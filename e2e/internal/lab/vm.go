@@ -21,6 +21,13 @@ const vmVar = "K3SNET_LAB_VM"
 // InVM reports whether this is the run that RunInVM started.
 func InVM() bool { return os.Getenv(vmVar) != "" }
 
+func slowerInVM(d time.Duration) time.Duration {
+	if InVM() {
+		return 6 * d
+	}
+	return d
+}
+
 // The kernel loads all other modules on demand, as on a real node.
 const vmInit = `#!/bin/sh
 export PATH=/bin:/sbin CI=true ` + vmVar + `=1 ` + binVar + `=/k3snet
