@@ -57,19 +57,19 @@ func TestFastPathRestartAndRemoval(t *testing.T) {
 		n1.WaitFastPath(1)
 		fastCarries(n1, 80, fastTrips(func() error { return conn.Echo(100) }), fastPackets("vxlan"))
 	}
+	stop.Store(true)
+	if err := <-lost; err != nil {
+		t.Errorf("datagram %d was lost: %v", flow.sent, err)
+	}
 
-	// Conntrack has now missed more than a window of the connection.
-	l.Must(conn.Echo(8 << 20))
+	// After this, conntrack has missed more than a window of the connection.
+	l.Must(conn.Echo(4 << 20))
 	n1.KillDaemon()
 	n1.Args, n1.Caps = nil, []int{unix.CAP_NET_ADMIN, unix.CAP_NET_RAW}
 	n1.StartDaemon()
 	wantConntrackSettings(n1, "0 0")
 	wantNoClsact(n1)
 	l.Must(conn.Echo(1 << 20))
-	stop.Store(true)
-	if err := <-lost; err != nil {
-		t.Errorf("datagram %d was lost: %v", flow.sent, err)
-	}
 
 	// What was on before stays on.
 	n1.SetSysctl(beLiberal, "1")

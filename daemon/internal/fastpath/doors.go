@@ -110,9 +110,8 @@ func (f *FastPath) open(index int, d *openDoor) error {
 }
 
 func (f *FastPath) attach(index int, d *openDoor, name string, hook ebpf.AttachType, parent uint32) error {
-	program := f.programs.Programs[name]
 	if !f.clsact {
-		l, err := link.AttachTCX(link.TCXOptions{Interface: index, Program: program, Attach: hook})
+		l, err := link.AttachTCX(link.TCXOptions{Interface: index, Program: f.programs.Programs[name], Attach: hook})
 		if err == nil {
 			d.links = append(d.links, l)
 		}
@@ -124,11 +123,15 @@ func (f *FastPath) attach(index int, d *openDoor, name string, hook ebpf.AttachT
 	if err := netlink.QdiscAdd(clsactOf(index)); err != nil && !errors.Is(err, unix.EEXIST) {
 		return fmt.Errorf("adding a clsact qdisc (module sch_ingress): %w", err)
 	}
-	err := netlink.FilterAdd(&netlink.BpfFilter{
+	return f.setFilter(index, parent, name)
+}
+
+func (f *FastPath) setFilter(index int, parent uint32, name string) error {
+	err := netlink.FilterReplace(&netlink.BpfFilter{
 		FilterAttrs: netlink.FilterAttrs{
 			LinkIndex: index, Parent: parent, Handle: 1, Priority: filterPriority, Protocol: unix.ETH_P_ALL,
 		},
-		Fd: program.FD(), Name: name, DirectAction: true,
+		Fd: f.programs.Programs[name].FD(), Name: name, DirectAction: true,
 	})
 	if err != nil {
 		return fmt.Errorf("adding a filter (module cls_bpf): %w", err)
@@ -138,7 +141,7 @@ func (f *FastPath) attach(index int, d *openDoor, name string, hook ebpf.AttachT
 
 func (f *FastPath) detach(index int, d *openDoor) error {
 	if f.clsact {
-		return removeFilters(index)
+		return f.idleFilters(index)
 	}
 	var errs []error
 	for _, l := range d.links {
@@ -185,6 +188,19 @@ func listFilters(index int) (filters, error) {
 	return found, nil
 }
 
+// idleFilters makes our filters on a device do nothing. They stay, and mark the
+// qdisc as ours: deleting and adding it stops the device for a moment, and a
+// restart must lose no packet.
+func (f *FastPath) idleFilters(index int) error {
+	found, err := listFilters(index)
+	for _, filter := range found.ours {
+		if failed := f.setFilter(index, filter.Attrs().Parent, programPrefix+"idle"); !isGone(failed) {
+			err = errors.Join(err, failed)
+		}
+	}
+	return err
+}
+
 // removeFilters deletes our filters from a device, and a qdisc that held
 // nothing else.
 func removeFilters(index int) error {
@@ -205,14 +221,15 @@ func removeFilters(index int) error {
 	return nil
 }
 
-func removeAllFilters() error {
+// eachClsact calls do with the ifindex of each device that has a clsact qdisc.
+func eachClsact(do func(index int) error) error {
 	qdiscs, err := listQdiscs()
 	if err != nil {
 		return err
 	}
 	for _, q := range qdiscs {
 		if q.Type() == "clsact" {
-			err = errors.Join(err, removeFilters(q.Attrs().LinkIndex))
+			err = errors.Join(err, do(q.Attrs().LinkIndex))
 		}
 	}
 	return err

@@ -15,6 +15,7 @@ import (
 	"net/netip"
 	"runtime/debug"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/cilium/ebpf"
@@ -79,8 +80,8 @@ type Counters struct {
 type FastPath struct {
 	dir      string
 	programs *ebpf.Collection
-	clsact   bool // the kernel has no tcx
-	settle   time.Duration
+	closing  sync.Mutex // keeps Counters off programs that are being closed
+	clsact   bool       // the kernel has no tcx
 
 	settings settings
 	doors    map[int]*openDoor // by ifindex
@@ -104,15 +105,16 @@ func Open(dir string) (*FastPath, error) {
 	if err != nil {
 		return nil, refusal(err)
 	}
-	// A daemon that was killed leaves its clsact filters behind.
-	if err := removeAllFilters(); err != nil {
+	f := &FastPath{
+		dir: dir, programs: programs, nextTag: firstDoorTag,
+		doors: map[int]*openDoor{}, vteps: map[vtepKey]address{}, direct: map[prefixKey]uint8{},
+	}
+	// Under clsact, the programs of a daemon that was killed still run.
+	if err := eachClsact(f.idleFilters); err != nil {
 		programs.Close()
 		return nil, err
 	}
-	return &FastPath{
-		dir: dir, programs: programs, settle: settleTime, nextTag: firstDoorTag,
-		doors: map[int]*openDoor{}, vteps: map[vtepKey]address{}, direct: map[prefixKey]uint8{},
-	}, nil
+	return f, nil
 }
 
 func refusal(err error) error {
@@ -192,6 +194,8 @@ func (f *FastPath) setPeers(peers []Peer) (stale bool, err error) {
 
 // Counters reads the totals.
 func (f *FastPath) Counters() (Counters, error) {
+	f.closing.Lock()
+	defer f.closing.Unlock()
 	var c Counters
 	for i, total := range []*uint64{&c.Local, &c.VXLAN, &c.Direct, &c.Encapsulated, &c.Decapsulated, &c.Leases} {
 		var perCPU []uint64
@@ -208,8 +212,11 @@ func (f *FastPath) Counters() (Counters, error) {
 // Close gives every flow back to the kernel. It keeps conntrack relaxed, which
 // those flows still need.
 func (f *FastPath) Close() error {
-	defer f.programs.Close()
-	return f.closeDoors(nil, true)
+	err := f.closeDoors(nil, true)
+	f.closing.Lock()
+	defer f.closing.Unlock()
+	f.programs.Close()
+	return err
 }
 
 // Installed reports whether a fast path has run since the last Remove or reboot.
@@ -221,7 +228,7 @@ func Installed(dir string) bool {
 // Remove undoes whatever a fast path, now closed or killed, has left on the
 // node. It needs NET_ADMIN only, and writes nothing where there never was one.
 func Remove(dir string) error {
-	if err := removeAllFilters(); err != nil {
+	if err := eachClsact(removeFilters); err != nil {
 		return err
 	}
 	return restoreConntrack(dir)

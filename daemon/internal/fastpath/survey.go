@@ -91,7 +91,7 @@ func (f *FastPath) survey(want State) (findings, error) {
 			since = now
 		}
 		seen[l.Index] = since
-		switch wait := f.settle - now.Sub(since); {
+		switch wait := settleTime - now.Sub(since); {
 		case c.ingress || c.egress:
 			found.result.Shaped++
 		case wait > 0:

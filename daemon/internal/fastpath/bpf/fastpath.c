@@ -190,3 +190,10 @@ int k3snet_link_out(struct __sk_buff *skb)
 	}
 	return NEXT;
 }
+
+// Under clsact, this holds the place of a program that is taken off.
+SEC("tc")
+int k3snet_idle(void)
+{
+	return NEXT;
+}
