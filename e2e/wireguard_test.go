@@ -2,9 +2,11 @@ package e2e
 
 import (
 	"fmt"
+	"net"
 	"net/netip"
 	"os"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -302,4 +304,50 @@ func TestKernelWireGuard(t *testing.T) {
 	if len(capture.Stop().Containing(lab.Marker)) > 0 {
 		t.Error("pod traffic left in clear")
 	}
+}
+
+// A relay delays packets, as a long link does, so that the handshakes of two nodes
+// which start together cross. Left alone, they would go on crossing.
+func TestWireGuardHandshakesThatCross(t *testing.T) {
+	t.Parallel()
+	l := wireGuardLab(t, 2, lab.IPv4)
+	relay := l.AddHost("relay")
+	relay.Plug(l.LAN, "eth0", "192.168.77.50/24")
+	var sockets [2]*net.UDPConn
+	for i, n := range l.Nodes {
+		// Each node's peer knows it by a port of the relay.
+		relay.Must(func() (err error) {
+			sockets[i], err = net.ListenUDP("udp4", &net.UDPAddr{Port: 6000 + i})
+			return err
+		})
+		t.Cleanup(func() { _ = sockets[i].Close() })
+		l.Nodes[1-i].NFT(`table ip relay { chain out { type nat hook output priority -100;
+			ip daddr %s udp dport 51820 dnat to 192.168.77.50:%d; }; }`, n.IP(lab.V4), 6000+i)
+	}
+	var started sync.WaitGroup
+	started.Add(2)
+	for i, n := range l.Nodes {
+		to := netip.AddrPortFrom(n.IP(lab.V4), 51820)
+		go func() {
+			for first := true; ; first = false {
+				data := make([]byte, 2000)
+				size, err := sockets[i].Read(data)
+				if err != nil {
+					return
+				}
+				// The first from each node, an initiation, waits for the other's.
+				if first {
+					started.Done()
+					started.Wait()
+				}
+				time.AfterFunc(80*time.Millisecond, func() { _, _ = sockets[1-i].WriteToUDPAddrPort(data[:size], to) })
+			}
+		}()
+	}
+	l.StartDaemons()
+	a, b := l.Nodes[0].Pod(), l.Nodes[1].Pod()
+	a.StartPinger(b.IP(lab.V4))
+	b.StartPinger(a.IP(lab.V4))
+	// The fresh start can cross too, and is then repeated a minute later.
+	t.Log("connected after", l.Within(3*lab.Patience, "they get out of step", func() error { return a.Ping(b.IP(lab.V4)) }))
 }

@@ -80,6 +80,7 @@ func (r *Router) configureWireGuard(t plan.Tunnel, name string, want map[wgtypes
 	var change wgtypes.Config
 	last := r.wg.written[t.Name]
 	have := last
+	var stalled map[wgtypes.Key]*net.UDPAddr
 	if audit {
 		dev, err := client.Device(name)
 		if err != nil {
@@ -92,7 +93,7 @@ func (r *Router) configureWireGuard(t plan.Tunnel, name string, want map[wgtypes
 		if dev.ListenPort != t.Port {
 			change.ListenPort = &t.Port
 		}
-		have = r.presentPeers(dev, want, last)
+		have, stalled = r.presentPeers(dev, want, last), stalledPeers(dev)
 	}
 	for key := range have {
 		if _, ok := want[key]; !ok {
@@ -102,13 +103,20 @@ func (r *Router) configureWireGuard(t plan.Tunnel, name string, want map[wgtypes
 	drift := change.PrivateKey != nil || change.ListenPort != nil
 	for key, peer := range want {
 		now := have[key]
-		if now.equal(peer) {
+		heardFrom, restart := stalled[key]
+		if now.equal(peer) && !restart {
 			continue
 		}
-		drift = drift || last[key].equal(peer)
+		drift = drift || !restart && last[key].equal(peer)
 		c := wgtypes.PeerConfig{PublicKey: key, PresharedKey: &r.wg.preshared, PersistentKeepaliveInterval: &r.cfg.WireGuard.Keepalive, ReplaceAllowedIPs: true}
 		if now.endpoint != peer.endpoint {
 			c.Endpoint = net.UDPAddrFromAddrPort(peer.endpoint)
+		}
+		if restart {
+			change.Peers = append(change.Peers, wgtypes.PeerConfig{PublicKey: key, Remove: true})
+			if last[key].endpoint == peer.endpoint || c.Endpoint == nil {
+				c.Endpoint = heardFrom
+			}
 		}
 		for _, cidr := range peer.allowed {
 			c.AllowedIPs = append(c.AllowedIPs, *netipx.PrefixIPNet(cidr))
@@ -124,6 +132,20 @@ func (r *Router) configureWireGuard(t plan.Tunnel, name string, want map[wgtypes
 		r.repaired("wireguard")
 	}
 	return r.wg.up(name)
+}
+
+// stalledPeers returns those that were heard from but have no session, and
+// where they were heard. Two handshakes that cross both fail, and under steady
+// traffic both ends try again exactly 5 s later, and so cross again. A peer that
+// is made anew tries at once, out of step. Only the end with the lower key does it.
+func stalledPeers(dev *wgtypes.Device) map[wgtypes.Key]*net.UDPAddr {
+	stalled := map[wgtypes.Key]*net.UDPAddr{}
+	for _, p := range dev.Peers {
+		if p.ReceiveBytes > 0 && time.Since(p.LastHandshakeTime) > sessionLife && slices.Compare(dev.PublicKey[:], p.PublicKey[:]) < 0 {
+			stalled[p.PublicKey] = p.Endpoint
+		}
+	}
+	return stalled
 }
 
 func (p wgPeer) equal(q wgPeer) bool {
