@@ -75,6 +75,7 @@ func TestChangingBackend(t *testing.T) {
 					}
 				}
 				for _, n := range l.Nodes {
+					n.AddPod("new") // the plugin learns the MTU from an ADD
 					n.RemovePods()
 				}
 				for i, want := range fresh[to.name] {
