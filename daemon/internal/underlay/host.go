@@ -51,7 +51,7 @@ func Read(h *netlink.Handle, conn *rtnl.Conn, target netip.Addr, ours func(*netl
 		return host, fmt.Errorf("listing addresses: %w", err)
 	}
 	host.Routes, err = conn.Routes(func(r rtnl.Route) bool {
-		return r.Protocol != rtnl.Protocol && r.Type == unix.RTN_UNICAST && r.Link != 0 && !(r.Dst.Addr().Is6() && r.Dst.Addr().IsLinkLocalUnicast())
+		return r.Protocol != rtnl.Protocol && r.Type == unix.RTN_UNICAST && r.Link != 0 && (!r.Dst.Addr().Is6() || !r.Dst.Addr().IsLinkLocalUnicast())
 	})
 	if err != nil {
 		return host, fmt.Errorf("listing routes: %w", err)
