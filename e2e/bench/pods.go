@@ -22,7 +22,7 @@ func (b *bench) floorNode(l *lab.Lab) *lab.Node {
 	n := l.AddNode(lab.NodeOptions{NoDaemon: true, Unlisted: true})
 	n.InstallPlugin(b.floor("plugin"))
 	n.Sh("ip link add cni0 address 02:00:00:00:00:01 up type bridge; ip addr add 10.250.0.1/16 dev cni0")
-	n.WriteConflist(fmt.Sprintf(`{"type": "plugin", "bridge": %d}`, n.Link("cni0").Attrs().Index))
+	n.WriteConflist(fmt.Sprintf(`{"type": "plugin", "bridge": %d, "dual": %t}`, n.Link("cni0").Attrs().Index, l.Options.Stack == lab.Dual))
 	return n
 }
 
@@ -105,7 +105,7 @@ func benchPods(b *bench) {
 
 	adds := b.row(fmt.Sprintf("%d ADDs, 16 at a time", count), "ms", faster, 5).charted(fmt.Sprintf("%d ADDs, 16 at a time", count))
 	dels := b.row(fmt.Sprintf("%d DELs, 16 at a time", count), "ms", faster, 0)
-	for round := range b.size(5, 1) {
+	for round := range b.size(3, 1) {
 		for _, c := range shuffled([]column{ours, theirs, limit}) {
 			b.progress("bursts, round %d", round+1)
 			adds.add(c, burst(pods[c], (*lab.Pod).Add))
@@ -157,23 +157,35 @@ func benchFullNode(b *bench) {
 		l.Must(p.Add())
 		waits[theirs] = append(waits[theirs], firstPing(p))
 	}
+	// Only the first and the last pods are timed, each on a node at rest: a new
+	// pod's IPv6 multicasts keep a full bridge busy for a while.
+	timed := func(i int) bool { return i < part || i >= count-part }
+	call := func(p *lab.Pod, i int, verb func(*lab.Pod) error) float64 {
+		if timed(i) {
+			time.Sleep(10*time.Millisecond + time.Duration(i)*50*time.Microsecond)
+		}
+		l.Must(verb(p))
+		return ms(p.Took)
+	}
 	for i := range count {
 		b.progress("ADD, pod %d", i+1)
 		for _, c := range shuffled(contenders) {
 			p := c.NewPod(fmt.Sprintf("pod%d", i))
-			l.Must(p.Add())
-			pods[c.column], add[c.column] = append(pods[c.column], p), append(add[c.column], ms(p.Took))
+			pods[c.column], add[c.column] = append(pods[c.column], p), append(add[c.column], call(p, i, (*lab.Pod).Add))
 			if c.column == ours {
 				waits[ours] = append(waits[ours], firstPing(p))
 			}
 		}
 	}
+	del[ours], del[limit] = make([]float64, count), make([]float64, count)
 	for i := count - 1; i >= 0; i-- {
 		b.progress("DEL, pod %d", i+1)
 		for _, c := range shuffled(contenders) {
-			p := pods[c.column][i]
-			l.Must(p.Del())
-			del[c.column] = slices.Insert(del[c.column], 0, ms(p.Took))
+			if timed(i) {
+				del[c.column][i] = call(pods[c.column][i], i, (*lab.Pod).Del)
+			} else if i == part {
+				burst(pods[c.column][part:count-part], (*lab.Pod).Del)
+			}
 		}
 	}
 
@@ -189,5 +201,5 @@ func benchFullNode(b *bench) {
 		}
 		b.row(verb+", growth of the time above the limit", "ms", bound, 1).add(ours, own[1]-own[0])
 	}
-	b.note("flannel has %d pods, the others %d. The limit's pods have IPv4 only.", part, count)
+	b.note("flannel has %d pods, the others %d.", part, count)
 }

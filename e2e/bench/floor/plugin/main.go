@@ -38,7 +38,10 @@ func main() {
 }
 
 func add(host *netlink.Veth, id string) error {
-	var conf struct{ Bridge int }
+	var conf struct {
+		Bridge int
+		Dual   bool
+	}
 	number, err1 := hex.DecodeString(id)
 	ns, err2 := unix.Open(os.Getenv("CNI_NETNS"), unix.O_RDONLY, 0)
 	if err := errors.Join(err1, err2, json.NewDecoder(os.Stdin).Decode(&conf)); err != nil {
@@ -58,8 +61,15 @@ func add(host *netlink.Veth, id string) error {
 	}
 	addr := &net.IPNet{IP: net.IP{10, 250, number[0] | 1, number[1] &^ 1}, Mask: net.CIDRMask(16, 32)}
 	fmt.Printf(`{"cniVersion": "1.1.0", "ips": [{"address": %q}]}`, addr)
-	return errors.Join(netlink.LinkSetUp(pod), netlink.AddrAdd(pod, &netlink.Addr{IPNet: addr}),
+	err = errors.Join(netlink.LinkSetUp(pod), netlink.AddrAdd(pod, &netlink.Addr{IPNet: addr}),
 		netlink.RouteAdd(&netlink.Route{Gw: net.IP{10, 250, 0, 1}}))
+	if err != nil || !conf.Dual {
+		return err
+	}
+	gateway := net.ParseIP("fd00:250::1")
+	addr = &net.IPNet{IP: append(gateway[:8:8], number[:8]...), Mask: net.CIDRMask(64, 128)}
+	return errors.Join(netlink.AddrAdd(pod, &netlink.Addr{IPNet: addr, Flags: unix.IFA_F_NODAD}),
+		netlink.RouteAdd(&netlink.Route{Gw: gateway}))
 }
 
 // del returns once the link is gone, and leaves the kernel's long wait to a child.
