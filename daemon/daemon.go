@@ -243,8 +243,12 @@ func (d *daemon) probed(c probe.Change) {
 	if c.Verdicts {
 		d.queue.now(reportPeers)
 	}
-	if c.Fault {
-		// WireGuard's peers and ipsets change without any notification.
-		d.queue.repair(checkRoutes | checkRules)
+	// WireGuard's peers and ipsets change without any notification. Nothing else
+	// is read again: in a large cluster, some peer is always failing.
+	if c.Fault && d.cfg.Backend == config.BackendWireGuard {
+		d.queue.repair(checkRoutes)
+	}
+	if c.Fault && d.firewall.Mode() == config.FirewallIPTables {
+		d.queue.repair(checkRules)
 	}
 }
