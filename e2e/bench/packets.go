@@ -157,7 +157,7 @@ func (r *race) run(what string) {
 		trials = append(trials, t)
 	}
 	length := time.Duration(r.size(200, 20)) * time.Millisecond
-	for round := range r.size(9, 1) {
+	for round := range r.size(13, 1) {
 		for _, t := range shuffled(trials) {
 			r.progress("%s, round %d", what, round+1)
 			dst := t.pair.dst

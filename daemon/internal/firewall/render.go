@@ -29,7 +29,8 @@ func (r rule) setMatches() (matches []setMatch) {
 	return matches
 }
 
-// expressions renders r for nftables, the cheapest tests first.
+// expressions renders r for nftables. Every packet meets these rules, so the
+// cheap tests that most packets fail come first.
 func (r rule) expressions() (out []expr.Any) {
 	add := func(e ...expr.Any) { out = append(out, e...) }
 	word := func(v uint32) []byte { return binary.NativeEndian.AppendUint32(nil, v) }
@@ -56,13 +57,8 @@ func (r rule) expressions() (out []expr.Any) {
 			&expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: word(0)})
 	}
 
-	add(meta(expr.MetaKeyNFPROTO), equals([2]byte{unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}[r.family]))
-	if r.protocol != 0 {
-		add(meta(expr.MetaKeyL4PROTO), equals(r.protocol))
-	}
-	if r.port != 0 {
-		transport(2, binary.BigEndian.AppendUint16(nil, uint16(r.port)))
-	}
+	link(expr.MetaKeyIIFNAME, expr.CmpOpEq, r.in)
+	link(expr.MetaKeyOIFNAME, expr.CmpOpEq, r.out)
 	switch r.connection {
 	case invalid:
 		conntrack(expr.CtKeySTATE, expr.CtStateBitINVALID)
@@ -71,9 +67,14 @@ func (r rule) expressions() (out []expr.Any) {
 	case translated:
 		conntrack(expr.CtKeySTATUS, statusDNAT)
 	}
-	link(expr.MetaKeyIIFNAME, expr.CmpOpEq, r.in)
+	add(meta(expr.MetaKeyNFPROTO), equals([2]byte{unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}[r.family]))
+	if r.protocol != 0 {
+		add(meta(expr.MetaKeyL4PROTO), equals(r.protocol))
+	}
+	if r.port != 0 {
+		transport(2, binary.BigEndian.AppendUint16(nil, uint16(r.port)))
+	}
 	link(expr.MetaKeyIIFNAME, expr.CmpOpNeq, r.notIn)
-	link(expr.MetaKeyOIFNAME, expr.CmpOpEq, r.out)
 	link(expr.MetaKeyOIFNAME, expr.CmpOpNeq, r.notOut)
 	if r.port != 0 {
 		transport(12, binary.BigEndian.AppendUint32(nil, uint32(r.vni))[1:])
