@@ -54,12 +54,17 @@ func (r *row) charted(label string) *row {
 	return r
 }
 
-// quantile returns NaN for no samples.
+// quantile returns NaN for no samples. It rounds away from the median, so that
+// a few samples do not hide their spread.
 func quantile(samples []float64, q float64) float64 {
 	if len(samples) == 0 {
 		return math.NaN()
 	}
-	return slices.Sorted(slices.Values(samples))[int(math.Round(q*float64(len(samples)-1)))]
+	at := q * float64(len(samples)-1)
+	if q > 0.5 {
+		at = math.Ceil(at)
+	}
+	return slices.Sorted(slices.Values(samples))[int(at)]
 }
 
 func median(samples []float64) float64 { return quantile(samples, 0.5) }
