@@ -10,6 +10,7 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/vishvananda/netlink"
 
@@ -52,7 +53,9 @@ func (d *daemon) applyPods(w work) {
 		return
 	}
 	d.podNode = n
+	start := time.Now()
 	repaired, err := podnet.Repair(n)
+	d.queue.pacePods(time.Since(start))
 	if same {
 		for _, kind := range repaired {
 			d.repairs.note(kind)

@@ -59,6 +59,12 @@ func (q *queue) repair(w work) {
 	q.repairs.add(w &^ routine)
 }
 
+// pacePods spaces the looks at the pods by what the last one took. On a full
+// node, listing the links holds the kernel's lock that every ADD needs.
+func (q *queue) pacePods(took time.Duration) {
+	q.pods.limit.SetLimit(rate.Every(min(max(50*took, 500*time.Millisecond), 5*time.Second)))
+}
+
 func (q *queue) take() work { return work(q.pending.Swap(0)) }
 
 type throttle struct {

@@ -122,12 +122,14 @@ func keepsClearPodTrafficOut(t *testing.T, l *lab.Lab) {
 				conn, err := stranger.Dial("udp", netip.AddrPortFrom(target.IP(f), lab.Port).String())
 				l.Must(err)
 				defer conn.Close()
-				_, err = conn.Write([]byte(lab.Marker))
+				// The pod's answer to an earlier datagram may fall into this capture.
+				payload := fmt.Sprintf("<%s, %s>", source, daemon)
+				_, err = conn.Write([]byte(payload))
 				l.Must(err)
 				// This takes the same way, later.
 				l.Must(stranger.Ping(n1.IP(f)))
 				l.Must(n1.Ping(target.IP(f)))
-				return len(capture.Stop().UDP(lab.Port)) > 0
+				return len(capture.Stop().Containing(payload)) > 0
 			}
 			if !arrives(stranger.IP(f)) {
 				t.Fatalf("%s, daemon %s: the stranger's own address does not get through, so this proves nothing", f, daemon)

@@ -69,7 +69,10 @@ func seniority(a, b *cluster.Node) int {
 	); c != 0 {
 		return c
 	}
-	return cmp.Or(size(a)-size(b), cmp.Compare(a.Name, b.Name))
+	// A daemon that has lost its claim publishes nothing, so one that has
+	// published was not contradicted when it started.
+	silent := func(n *cluster.Node) bool { return n.Offer == nil || n.Offer.Flannel }
+	return cmp.Or(last(silent(a))-last(silent(b)), size(a)-size(b), cmp.Compare(a.Name, b.Name))
 }
 
 // claims finds overlaps in time linear in the number of Nodes. Two prefixes

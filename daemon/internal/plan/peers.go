@@ -69,7 +69,7 @@ func (pl *planner) planPeers() {
 		}
 		var rival *cluster.Node
 		if rival, peer.Problem = claims.conflict(ranges, addrs); rival != nil {
-			if rival == &self && seniority(n, &self) < 0 && overlap(ranges, p.PodCIDRs) {
+			if rival == &self && seniority(n, pl.Self) < 0 && overlap(ranges, p.PodCIDRs) {
 				p.Conflict = fmt.Sprintf("node %s had podCIDRs %v first, which overlap this node's %v", n.Name, ranges, p.PodCIDRs)
 			}
 			continue

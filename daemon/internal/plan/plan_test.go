@@ -168,10 +168,11 @@ func TestClaimsAgreeWithComparingEveryPair(t *testing.T) {
 
 func TestWhoseClaimStands(t *testing.T) {
 	for name, weaken := range map[string]func(loser, winner *cluster.Node){
-		"an annotation": func(loser, _ *cluster.Node) { loser.PodCIDRs = nil },
-		"departing":     func(loser, _ *cluster.Node) { loser.Deleting = true },
-		"younger":       func(loser, winner *cluster.Node) { loser.Created = winner.Created + 1 },
-		"seen later":    func(loser, winner *cluster.Node) { loser.Created, loser.Arrival = winner.Created, 1 },
+		"an annotation":   func(loser, _ *cluster.Node) { loser.PodCIDRs = nil },
+		"departing":       func(loser, _ *cluster.Node) { loser.Deleting = true },
+		"younger":         func(loser, winner *cluster.Node) { loser.Created = winner.Created + 1 },
+		"not vouched for": func(loser, winner *cluster.Node) { loser.Created, loser.Offer.Flannel = winner.Created, true },
+		"seen later":      func(loser, winner *cluster.Node) { loser.Created, loser.Arrival = winner.Created, 1 },
 	} {
 		loser, winner := published(t, node(2, "vxlan", "192.168.1.2/24")), published(t, node(3, "vxlan", "192.168.1.3/24"))
 		winner.PodCIDRs = loser.PodCIDRs
