@@ -67,7 +67,7 @@ func (a *API) Follow(ctx context.Context) {
 				delay = 0
 			}
 		}
-		if code := kube.Code(err); listing && (code == http.StatusTooManyRequests || code >= 500 || errors.Is(err, errResume)) {
+		if code := kube.Code(err); listing && (code == http.StatusTooManyRequests || code == http.StatusGatewayTimeout || errors.Is(err, errResume)) {
 			// The server is there but struggles, and lists are what costs it most.
 			limit = maxListRetry
 		}
