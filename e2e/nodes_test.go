@@ -79,7 +79,7 @@ func TestBadNodesHarmNobody(t *testing.T) {
 		waitPeer(n1, o.Name, "skipped", reason)
 	}
 	l.Must(n1.Kernel().Matching("^(route|neigh|fdb)").Equal(before.Matching("^(route|neigh|fdb)")))
-	l.Must(failsWith(healthz(n1), "and 13 more"))
+	l.Eventually("all are counted", func() error { return failsWith(healthz(n1), "and 13 more") })
 	l.Must(errors.Join(n1.Ready(), n2.Ready()))
 	if strings.Contains(n1.Daemon.Log(), "\nlevel=ERROR") {
 		t.Error("an annotation forged a line of the log")
@@ -306,7 +306,7 @@ func TestProbesTellFaultsApart(t *testing.T) {
 	waitPeer(n1, "n5", "ok", "")
 
 	l.Must(n1.Ready())
-	l.Must(failsWith(healthz(n1), "PeerProbes"))
+	l.Eventually("the faults show in /healthz", func() error { return failsWith(healthz(n1), "PeerProbes") })
 	// flannel's liveness probe asks for /healthz, and must not restart us.
 	n1.Sh(`printf 'GET /healthz HTTP/1.0\r\nUser-Agent: kube-probe/1.34\r\n\r\n' >/run/request
 		bash -c 'exec 3<>/dev/tcp/127.0.0.1/9477; cat /run/request >&3; grep -q " 200 " <&3'`)

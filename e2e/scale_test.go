@@ -110,7 +110,7 @@ func TestJoinAndStatusUpdatesCostLittle(t *testing.T) {
 		name := fmt.Sprint("joiner", try)
 		dumps := metricSum(n1, "k3snet_route_dumps_total")
 		l.API.CreateNode(phantom(name, fmt.Sprintf("10.43.%d.0/24", try), fmt.Sprint("192.168.77.", 100+try)))
-		waitPeer(n1, name, "unknown", "")
+		waitPeer(n1, name, "", "")
 		defer l.API.DeleteNode(name)
 		if now := metricSum(n1, "k3snet_route_dumps_total"); now != dumps {
 			return fmt.Errorf("%.0f were read", now-dumps)

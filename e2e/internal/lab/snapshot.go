@@ -18,7 +18,7 @@ import (
 // Snapshot is a node's state as sorted lines, each starting with its kind:
 // link, addr, route, rule, neigh, fdb, qdisc, sysctl, nft, iptables, ipset or
 // file. What the kernel makes up or learns (indexes, counters, link-local
-// addresses, veth MACs, learned neighbours) is left out.
+// addresses, veth MACs, learned neighbours, refused sources) is left out.
 type Snapshot []string
 
 func (s Snapshot) String() string { return strings.Join(s, "\n") }
@@ -60,7 +60,7 @@ func (n *Node) Snapshot() Snapshot {
 }
 
 var (
-	learned  = regexp.MustCompile(`fe80::|ff00::/8|^(local|broadcast|anycast) .* table local|^qdisc (noqueue|fq_codel|pfifo_fast|fq|mq) 0:`)
+	learned  = regexp.MustCompile(`^add k3snet-refused|fe80::|ff00::/8|^(local|broadcast|anycast) .* table local|^qdisc (noqueue|fq_codel|pfifo_fast|fq|mq) 0:`)
 	volatile = regexp.MustCompile(`^\d+: +|\\? +valid_lft.*| (linkdown|tentative|pref medium)| (expires|refcnt|initval) \S+|\[\d+:\d+\]`)
 	handle   = regexp.MustCompile(`^(qdisc \S+) 8[0-9a-f]{3}:`)
 )
@@ -98,7 +98,7 @@ func (h *Host) Kernel() Snapshot {
 				s = append(s, "nft "+strings.Join(scope, " "))
 			} else if line == "}" && len(scope) > 0 {
 				scope = scope[:len(scope)-1]
-			} else {
+			} else if len(scope) < 2 || !strings.HasPrefix(scope[1], "set refused") {
 				position++
 				s = append(s, fmt.Sprintf("nft %s %03d: %s", strings.Join(scope, " "), position, line))
 			}
