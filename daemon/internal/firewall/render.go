@@ -41,8 +41,11 @@ func (r rule) expressions() (out []expr.Any) {
 			add(meta(key), &expr.Cmp{Op: op, Register: 1, Data: append([]byte(name), make([]byte, unix.IFNAMSIZ-len(name))...)})
 		}
 	}
-	transport := func(offset uint32, value []byte) {
-		add(&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: offset, Len: uint32(len(value))}, equals(value...))
+	transport := func(offset, size uint32) expr.Any {
+		return &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: offset, Len: size}
+	}
+	mask := func(bits []byte) expr.Any {
+		return &expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: bits, Xor: word(0)}
 	}
 	address := func(dst bool) expr.Any {
 		offset, size := [2]uint32{12, 8}[r.family], [2]uint32{4, 16}[r.family]
@@ -52,13 +55,12 @@ func (r rule) expressions() (out []expr.Any) {
 		return &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: offset, Len: size}
 	}
 	conntrack := func(key expr.CtKey, bits uint32) {
-		add(&expr.Ct{Key: key, Register: 1},
-			&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: word(bits), Xor: word(0)},
-			&expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: word(0)})
+		add(&expr.Ct{Key: key, Register: 1}, mask(word(bits)), &expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: word(0)})
 	}
 
-	link(expr.MetaKeyIIFNAME, expr.CmpOpEq, r.in)
-	link(expr.MetaKeyOIFNAME, expr.CmpOpEq, r.out)
+	if r.port != 0 {
+		add(transport(2, 2), equals(binary.BigEndian.AppendUint16(nil, uint16(r.port))...))
+	}
 	switch r.connection {
 	case invalid:
 		conntrack(expr.CtKeySTATE, expr.CtStateBitINVALID)
@@ -67,17 +69,20 @@ func (r rule) expressions() (out []expr.Any) {
 	case translated:
 		conntrack(expr.CtKeySTATUS, statusDNAT)
 	}
+	link(expr.MetaKeyIIFNAME, expr.CmpOpEq, r.in)
+	link(expr.MetaKeyOIFNAME, expr.CmpOpEq, r.out)
 	add(meta(expr.MetaKeyNFPROTO), equals([2]byte{unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}[r.family]))
 	if r.protocol != 0 {
 		add(meta(expr.MetaKeyL4PROTO), equals(r.protocol))
 	}
-	if r.port != 0 {
-		transport(2, binary.BigEndian.AppendUint16(nil, uint16(r.port)))
-	}
 	link(expr.MetaKeyIIFNAME, expr.CmpOpNeq, r.notIn)
 	link(expr.MetaKeyOIFNAME, expr.CmpOpNeq, r.notOut)
 	if r.port != 0 {
-		transport(12, binary.BigEndian.AppendUint32(nil, uint32(r.vni))[1:])
+		// The kernel loads a whole word inline, but calls out for three bytes.
+		add(transport(12, 4), mask([]byte{0xff, 0xff, 0xff, 0}), equals(binary.BigEndian.AppendUint32(nil, uint32(r.vni)<<8)...))
+	}
+	if r.to.IsValid() {
+		add(address(true), equals(r.to.AsSlice()...))
 	}
 	for _, m := range r.setMatches() {
 		add(address(m.dst), &expr.Lookup{SourceRegister: 1, SetName: setID{m.set, r.family}.String(), Invert: m.invert})
@@ -114,6 +119,9 @@ func (r rule) arguments() string {
 		if link[1] != "" {
 			add("%s %q", link[0], link[1])
 		}
+	}
+	if r.to.IsValid() {
+		add("-d %s", r.to)
 	}
 	switch {
 	case r.port != 0 && r.family == cluster.IPv4:

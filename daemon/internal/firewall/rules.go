@@ -99,6 +99,7 @@ type rule struct {
 	out, notOut string
 	protocol    uint8
 	port, vni   int // of VXLAN, if port is set
+	to          netip.Addr
 	src, notSrc setName
 	dst, notDst setName
 	alsoNotDst  setName
@@ -109,7 +110,7 @@ type rule struct {
 
 // comment explains the rule and identifies it when it is read back.
 func (r rule) comment() string {
-	return fmt.Sprintf("%s [%s %08x]", r.why, cmp.Or(r.counter, "k3snet"), crc32.ChecksumIEEE(fmt.Append(nil, r)))
+	return fmt.Sprintf("%s [%s %08x]", r.why, cmp.Or(r.counter, "k3snet"), crc32.ChecksumIEEE(fmt.Append(nil, r.family, r.arguments())))
 }
 
 // countedAs returns the counter that a comment names, if any.
@@ -143,20 +144,24 @@ func build(cfg *config.Config, p *plan.Plan, names map[string]string) *ruleset {
 	for _, t := range p.Tunnels {
 		b.tunnels = append(b.tunnels, cmp.Or(names[t.Name], t.Name))
 	}
-	for _, f := range cluster.Families {
-		b.family = f
-		pods, tunnel := p.Range(f), p.Offer.MACs[f] != cluster.MAC{}
-		if tunnel {
-			b.guardVXLAN()
-		}
-		if pods.IsValid() {
-			if p.Encrypted() {
-				b.guardCleartext()
+	hasPods := func(f cluster.Family) bool { return p.Range(f).IsValid() }
+	hasVXLAN := func(f cluster.Family) bool { return p.Offer.MACs[f] != cluster.MAC{} }
+	// Stage by stage, so that the usual packets of either family leave a chain early.
+	for _, stage := range []struct {
+		applies func(cluster.Family) bool
+		add     func()
+	}{
+		{hasVXLAN, b.admitVXLAN}, {hasVXLAN, b.guardVXLAN}, {hasPods, b.guardCleartext},
+		{hasPods, b.forwardLocal}, {hasPods, b.forwardOthers}, {hasPods, b.masquerade},
+	} {
+		for _, b.family = range cluster.Families {
+			if stage.applies(b.family) {
+				stage.add()
 			}
-			b.forwarding(cfg.Masquerade.For(pods.Addr()))
-			b.masquerade(cfg.Masquerade.For(pods.Addr()))
 		}
-		if tunnel || pods.IsValid() {
+	}
+	for _, f := range cluster.Families {
+		if hasVXLAN(f) || hasPods(f) {
 			rs.families = append(rs.families, f)
 		}
 	}
@@ -220,36 +225,52 @@ func (b *builder) add(h hook, r rule) {
 	b.rs.chains[h] = append(b.rs.chains[h], r)
 }
 
-func (b *builder) guardVXLAN() {
-	cfg := b.cfg.VXLAN
-	add := func(h hook, r rule) {
-		r.protocol, r.port, r.vni = unix.IPPROTO_UDP, cfg.Port, cfg.VNI
-		b.add(h, r)
-	}
-	if !cfg.Conntrack {
+func (b *builder) addVXLAN(h hook, r rule) {
+	r.protocol, r.port, r.vni = unix.IPPROTO_UDP, b.cfg.VXLAN.Port, b.cfg.VXLAN.VNI
+	b.add(h, r)
+}
+
+func (b *builder) masquerades() bool { return b.cfg.Masquerade.For(b.plan.Range(b.family).Addr()) }
+
+// admitVXLAN has the rules that every outer packet meets. They name addresses
+// where they can, since a lookup in a set costs a packet about 1% of its time.
+func (b *builder) admitVXLAN() {
+	local, public := b.plan.Offer.Local[b.family], b.plan.Offer.Public[b.family]
+	if !b.cfg.VXLAN.Conntrack {
 		// Outer packets would fill the table, and inherit the mark that makes
 		// kube-proxy masquerade them.
-		add(prerouting, rule{why: "do not track VXLAN", notIn: b.cfg.Bridge, dst: nodesSet, action: untrack})
-		add(output, rule{why: "do not track VXLAN", dst: nodesSet, action: untrack})
+		b.addVXLAN(output, rule{why: "do not track VXLAN", action: untrack})
+		for _, own := range slices.Compact([]netip.Addr{local, public}) {
+			b.addVXLAN(prerouting, rule{why: "do not track VXLAN", notIn: b.cfg.Bridge, to: own, action: untrack})
+		}
 	}
-	if !cfg.PeerFilter {
+	if b.cfg.VXLAN.PeerFilter {
+		b.addVXLAN(input, rule{why: "VXLAN from nodes, by the uplink", in: b.plan.Uplink.Links[b.family].Name, to: local, src: nodesSet})
+	}
+}
+
+func (b *builder) guardVXLAN() {
+	if !b.cfg.VXLAN.PeerFilter {
 		return
 	}
 	// A pod can forge a node's address, and masquerade would give it one. So
 	// its packets are stopped where they are still known to be a pod's, and
 	// the receiver listens only on the addresses that senders watch.
-	add(forward, rule{why: "no VXLAN from pods", in: b.cfg.Bridge, dst: nodesSet, action: drop, counter: DropFromPod})
+	b.addVXLAN(forward, rule{why: "no VXLAN from pods", in: b.cfg.Bridge, dst: nodesSet, action: drop, counter: DropFromPod})
 	for _, name := range append([]string{b.cfg.Bridge}, b.tunnels...) {
-		add(input, rule{why: "no VXLAN from pods", in: name, action: drop, counter: DropFromPod})
+		b.addVXLAN(input, rule{why: "no VXLAN from pods", in: name, action: drop, counter: DropFromPod})
 	}
-	add(input, rule{why: "VXLAN from nodes", src: nodesSet, dst: nodesSet})
-	add(input, rule{why: "VXLAN from extra peers", src: extraSet, dst: nodesSet})
-	add(input, rule{why: "remember who was refused", action: record})
-	add(input, rule{why: "no VXLAN from strangers", action: drop, counter: DropStranger})
+	b.addVXLAN(input, rule{why: "VXLAN from nodes", src: nodesSet, dst: nodesSet})
+	b.addVXLAN(input, rule{why: "VXLAN from extra peers", src: extraSet, dst: nodesSet})
+	b.addVXLAN(input, rule{why: "remember who was refused", action: record})
+	b.addVXLAN(input, rule{why: "no VXLAN from strangers", action: drop, counter: DropStranger})
 }
 
 // guardCleartext holds whether or not the WireGuard device exists.
 func (b *builder) guardCleartext() {
+	if !b.plan.Encrypted() {
+		return
+	}
 	// In a rollback, flannel's devices take over while these rules still stand.
 	for _, name := range slices.Concat(b.tunnels, []string{b.cfg.Bridge, "lo", "flannel-wg", "flannel-wg-v6"}) {
 		b.add(prerouting, rule{why: "encrypted or local", in: name})
@@ -259,8 +280,9 @@ func (b *builder) guardCleartext() {
 	b.add(egress, rule{why: "no pod destination in clear", dst: podsSet, action: drop, counter: DropCleartext})
 }
 
-func (b *builder) forwarding(masqueraded bool) {
-	if masqueraded {
+// forwardLocal deals with nearly all packets of this node's pods.
+func (b *builder) forwardLocal() {
+	if b.masquerades() {
 		b.add(forward, rule{
 			why: "these would leave with a pod address", connection: invalid, notOut: b.cfg.Bridge,
 			src: localSet, notDst: podsSet, alsoNotDst: plainSet, action: drop, counter: DropInvalid,
@@ -271,6 +293,13 @@ func (b *builder) forwarding(masqueraded bool) {
 	}
 	// What leaves the bridge is accepted by its interface and needs no mark.
 	b.add(forward, rule{why: "accepted by interface", in: b.cfg.Bridge})
+	b.add(forward, rule{why: "replies to local pods", connection: established, out: b.cfg.Bridge, action: mark})
+}
+
+func (b *builder) forwardOthers() {
+	if !b.cfg.Firewall.AcceptForward {
+		return
+	}
 	// A NodePort's backend may be on another node, and answers through this one.
 	b.add(forward, rule{why: "replies from pods", connection: established, src: podsSet, action: mark})
 	if b.cfg.Backend == config.BackendExternal {
@@ -283,8 +312,8 @@ func (b *builder) forwarding(masqueraded bool) {
 	b.add(forward, rule{why: "Services and host ports", connection: translated, dst: podsSet, action: mark})
 }
 
-func (b *builder) masquerade(on bool) {
-	random := masquerade
+func (b *builder) masquerade() {
+	on, random := b.masquerades(), masquerade
 	if b.cfg.Masquerade.RandomPorts == config.RandomPortsAll {
 		random = masqueradeRandom
 	}

@@ -7,12 +7,13 @@ import (
 
 	"k3snet.io/k3snet/daemon/internal/cluster"
 	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/daemon/internal/underlay"
 	"k3snet.io/k3snet/pkg/config"
 )
 
 func TestRulesDoNotGrowWithTheCluster(t *testing.T) {
 	cfg := config.Default()
-	p := &plan.Plan{PodCIDRs: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/24")}, Offer: cluster.Offer{MACs: [2]cluster.MAC{{2}}}}
+	p := &plan.Plan{PodCIDRs: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/24")}, Uplink: &underlay.Uplink{}, Offer: cluster.Offer{MACs: [2]cluster.MAC{{2}}}}
 	small := build(&cfg, p, nil)
 	for i := range 200 {
 		p.PodRanges = append(p.PodRanges, netip.MustParsePrefix(fmt.Sprintf("10.0.%d.0/24", i)))
