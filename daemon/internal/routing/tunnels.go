@@ -183,10 +183,13 @@ func (r *Router) explain(t plan.Tunnel, err error, foreign []rtnl.Link) error {
 
 func tunnelSysctls(p *plan.Plan, name string) error {
 	settings := [][2]string{
-		// Loose, because one end of a pair changes path before the other.
-		{"ipv4/conf/" + name + "/rp_filter", "2"},
 		{"ipv6/conf/" + name + "/accept_ra", "0"},
 		{"ipv6/conf/" + name + "/accept_dad", "0"},
+	}
+	// One end of a pair changes path before the other. A filter that is off
+	// stays off: a loose one costs each packet a second route lookup.
+	if sysctl.StrictRP(name) {
+		settings = append(settings, [2]string{"ipv4/conf/" + name + "/rp_filter", "2"})
 	}
 	if p.Range(cluster.IPv6).IsValid() {
 		settings = append(settings, [2]string{"ipv6/conf/" + name + "/disable_ipv6", "0"})

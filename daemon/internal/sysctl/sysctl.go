@@ -37,6 +37,13 @@ func Ensure(name, value string) (changed bool, err error) {
 	return true, nil
 }
 
+// StrictRP reports whether a link drops IPv4 packets whose answer would leave by another.
+func StrictRP(link string) bool {
+	all, _ := Get("ipv4/conf/all/rp_filter")
+	own, _ := Get("ipv4/conf/" + link + "/rp_filter")
+	return max(all, own) == "1"
+}
+
 // List returns the names in a directory such as "ipv6/conf".
 func List(dir string) ([]string, error) {
 	f, err := os.Open(path(dir))

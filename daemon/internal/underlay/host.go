@@ -80,7 +80,7 @@ func Read(h *netlink.Handle, conn *rtnl.Conn, target netip.Addr, ours func(*netl
 		if a := link.Attrs(); !ours(a) {
 			host.Links = append(host.Links, Link{
 				Index: index, Name: a.Name, MTU: a.MTU, Loopback: a.Flags&net.FlagLoopback != 0,
-				StrictRP: strictRP(a.Name), Addresses: prefixes,
+				StrictRP: sysctl.StrictRP(a.Name), Addresses: prefixes,
 			})
 		}
 	}
@@ -114,12 +114,6 @@ func rank(a netlink.Addr) int {
 		r++
 	}
 	return r
-}
-
-func strictRP(name string) bool {
-	all, _ := sysctl.Get("ipv4/conf/all/rp_filter")
-	own, _ := sysctl.Get("ipv4/conf/" + name + "/rp_filter")
-	return max(all, own) == "1"
 }
 
 // Retry repeats a dump that the kernel interrupted.
