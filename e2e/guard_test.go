@@ -3,6 +3,7 @@ package e2e
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"strings"
 	"testing"
@@ -193,29 +194,58 @@ func TestSourceAddresses(t *testing.T) {
 
 func TestFlowThatBeganBeforeItsPeerWasKnown(t *testing.T) {
 	t.Parallel()
-	l := lab.New(t, lab.Options{Nodes: 1})
-	n1, n2 := l.Nodes[0], l.AddNode(lab.NodeOptions{Unlisted: true, NoDaemon: true})
-	conn, err := n1.Pod().Dial("udp", netip.AddrPortFrom(n2.Gateway(lab.V4).Next(), lab.Port).String())
-	l.Must(err)
-	_, err = conn.Write([]byte("early"))
-	l.Must(err)
-	l.Eventually("the flow is masqueraded", func() error {
-		_, err := n1.Try("sh", "-c", "conntrack -L -p udp --src-nat | grep 10.42.2.2")
-		return err
-	})
-	n2.Register()
-	n2.StartDaemon()
-	l.WaitMesh()
-	l.Eventually("the same flow keeps its source", func() error {
-		_ = conn.SetDeadline(time.Now().Add(time.Second))
-		_, _ = conn.Write([]byte("late"))
-		buf := make([]byte, 200)
-		n, err := conn.Read(buf)
-		if err == nil && !strings.Contains(string(buf[:n]), n1.Pod().IP(lab.V4).String()) {
-			return fmt.Errorf("answer: %q", buf[:n])
-		}
-		return err
-	})
+	for _, backend := range []string{"vxlan", "host-gw", "auto"} {
+		t.Run(backend, func(t *testing.T) {
+			t.Parallel()
+			l := lab.New(t, lab.Options{Nodes: 1, Stack: lab.Dual, Args: []string{"--backend=" + backend, "--flannel-opt=ipv6-masq"}})
+			n1, n2 := l.Nodes[0], l.AddNode(lab.NodeOptions{Unlisted: true, NoDaemon: true})
+			conns := map[lab.Family]net.Conn{}
+			for _, f := range l.Families() {
+				dst := n2.Gateway(f).Next()
+				conn, err := n1.Pod().Dial("udp", netip.AddrPortFrom(dst, lab.Port).String())
+				l.Must(err)
+				conns[f] = conn
+				l.Eventually("the flow is masqueraded", func() error {
+					_, _ = conn.Write([]byte("early"))
+					_, err := n1.Try("sh", "-c", fmt.Sprintf("conntrack -L -p udp --src-nat -d %s | grep udp", dst))
+					return err
+				})
+			}
+			n2.Register()
+			n2.StartDaemon()
+			l.WaitMesh()
+			for f, conn := range conns {
+				l.Eventually("the same flow keeps its source", func() error {
+					_ = conn.SetDeadline(time.Now().Add(time.Second))
+					_, _ = conn.Write([]byte("late"))
+					buf := make([]byte, 200)
+					n, err := conn.Read(buf)
+					if err == nil && !strings.Contains(string(buf[:n]), n1.Pod().IP(f).String()) {
+						return fmt.Errorf("answer: %q", buf[:n])
+					}
+					return err
+				})
+			}
+		})
+	}
+}
+
+func TestTunnelIsNeverUnderStrictRPFilter(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Options{Nodes: 2})
+	n, tunnel := l.Nodes[0], "net/ipv4/conf/k3snet.1/rp_filter"
+	if got := n.Sysctl(tunnel); got != "0" {
+		t.Errorf("rp_filter is %s on a node that has it off", got)
+	}
+	for _, strict := range []string{"net/ipv4/conf/all/rp_filter", tunnel} {
+		n.SetSysctl(strict, "1")
+		l.Eventually("the tunnel's filter is loose", func() error {
+			if got := n.Sysctl(tunnel); got != "2" {
+				return fmt.Errorf("it is %s", got)
+			}
+			return nil
+		})
+	}
 }
 
 func TestAddingAClusterCIDRKeepsConnections(t *testing.T) {

@@ -135,7 +135,10 @@ func (f *Firewall) Apply(p *plan.Plan, names map[string]string, audit bool) erro
 		f.repaired("firewall")
 	}
 	f.stale.local = p.PodCIDRs
-	f.stale.joined = append(f.stale.joined, did.joined()...)
+	// The kernel itself ends a masqueraded flow that moves to another device.
+	if p.RoutesByUplink() {
+		f.stale.joined = append(f.stale.joined, did.joined()...)
+	}
 	f.stale.unanswered = f.stale.unanswered || did.rules && last != nil
 
 	if !f.swept {

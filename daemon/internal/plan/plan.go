@@ -4,6 +4,7 @@ package plan
 
 import (
 	"net/netip"
+	"slices"
 
 	"k3snet.io/k3snet/daemon/internal/cluster"
 	"k3snet.io/k3snet/daemon/internal/underlay"
@@ -165,6 +166,15 @@ func (p *Plan) Tunnel(name string) Tunnel {
 // Encrypted reports whether pod traffic must never travel in clear.
 func (p *Plan) Encrypted() bool {
 	return len(p.Offer.Paths) == 1 && p.Offer.Paths[0] == cluster.WireGuard
+}
+
+// RoutesByUplink reports whether some pods are reached without a tunnel, or
+// those of the next node to join would be.
+func (p *Plan) RoutesByUplink() bool {
+	bare := func(path cluster.Path) bool { return path == cluster.Direct || path == cluster.External }
+	return bare(p.Offer.Paths[0]) || p.Offer.Accepts(cluster.Probed) || slices.ContainsFunc(p.Peers, func(peer Peer) bool {
+		return slices.ContainsFunc(peer.Hops, func(h Hop) bool { return bare(h.Path) })
+	})
 }
 
 func rangeOf(ranges []netip.Prefix, f cluster.Family) netip.Prefix {
