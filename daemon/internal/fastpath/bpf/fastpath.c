@@ -27,7 +27,7 @@ static __always_inline int forward(struct __sk_buff *skb, const struct settings 
 	struct lease l;
 
 	if (p->control) {
-		bpf_map_delete_elem(&leases, &f);
+		end_lease(&f);
 		return NEXT;
 	}
 	if (!find_lease(s, &f, now, &l) || p->size > l.size || p->ttl <= l.hops || !fits(skb, l.out.ifindex, p->size))

@@ -83,6 +83,13 @@ static __always_inline bool find_lease(const struct settings *s, const struct fl
 	return *(volatile __u32 *)&l->owner == owner_of(f) && copy->generation == s->generation && now < copy->expires;
 }
 
+// end_lease looks first: a deletion takes a lock even when it finds nothing.
+static __always_inline void end_lease(const struct flow *f)
+{
+	if (bpf_map_lookup_elem(&leases, f))
+		bpf_map_delete_elem(&leases, f);
+}
+
 static __always_inline void reverse(struct tuple *r, const struct tuple *t)
 {
 	*r = *t;
@@ -199,7 +206,7 @@ static __always_inline void grant(struct __sk_buff *skb, const struct settings *
 	if (p->control) {
 		// Conntrack must see the answer too.
 		f.ifindex = ifindex;
-		bpf_map_delete_elem(&leases, &f);
+		end_lease(&f);
 		if (!(p->control & TCP_RST))
 			return;
 	}

@@ -149,7 +149,7 @@ static __always_inline bool eligible(struct __sk_buff *skb, const struct packet 
 
 static __always_inline bool fits(struct __sk_buff *skb, __u32 ifindex, __u32 size)
 {
-	return bpf_check_mtu(skb, ifindex, &size, 0, 0) == BPF_MTU_CHK_RET_SUCCESS;
+	return size <= SMALL_PACKET || bpf_check_mtu(skb, ifindex, &size, 0, 0) == BPF_MTU_CHK_RET_SUCCESS;
 }
 
 // covered is the size that a lease allows once a packet of this size has got
