@@ -33,15 +33,18 @@ const (
 	message   = 64
 	batch     = 32
 	bulkWrite = 128 << 10
-	warmUp    = 40 * time.Millisecond
+	warmUp    = 20 * time.Millisecond
 )
 
 var (
-	stream = &load{"TCP stream", "Gbit/s", unix.SOCK_STREAM, serveStream, sendStream, func(r float64) float64 { return r * 8 / 1e9 }, higher}
-	trips  = &load{"round trip", "µs", unix.SOCK_STREAM, serveEcho, sendTrips, func(r float64) float64 { return 1e6 / r }, faster}
-	udp    = &load{"small UDP", "kpps", unix.SOCK_DGRAM, serveUDP, sendUDP, func(r float64) float64 { return r / 1e3 }, higher}
-	conns  = &load{"connections", "k/s", unix.SOCK_STREAM, serveOnce, sendConnections, func(r float64) float64 { return r / 1e3 }, higher}
+	stream   = &load{"TCP stream", "Gbit/s", unix.SOCK_STREAM, serveStream, sendStream, func(r float64) float64 { return r * 8 / 1e9 }, higher}
+	trips    = &load{"round trip", "µs", unix.SOCK_STREAM, serveEcho, sendTrips, func(r float64) float64 { return 1e6 / r }, faster}
+	udp      = &load{"small UDP", "kpps", unix.SOCK_DGRAM, serveUDPInBatches, sendUDP, thousands, higher}
+	udpWoken = &load{"small UDP, read singly", "kpps", unix.SOCK_DGRAM, serveUDP, sendUDP, thousands, higher}
+	conns    = &load{"connections", "k/s", unix.SOCK_STREAM, serveOnce, sendConnections, thousands, higher}
 )
+
+func thousands(rate float64) float64 { return rate / 1e3 }
 
 // Each sample has its own port, and so meets no conntrack entry of another.
 const firstPort, lastPort = 10000, 30000
@@ -260,6 +263,14 @@ func serveUDP(fd int, done *atomic.Int64) {
 			return
 		}
 		done.Add(int64(n))
+	}
+}
+
+// serveUDPInBatches waits its turn. An ordinary thread preempts the sender for
+// each datagram, which adds two context switches to its cost.
+func serveUDPInBatches(fd int, done *atomic.Int64) {
+	if unix.SchedSetAttr(0, &unix.SchedAttr{Policy: unix.SCHED_BATCH}, 0) == nil {
+		serveUDP(fd, done)
 	}
 }
 

@@ -156,8 +156,8 @@ func (r *race) run(what string) {
 	for t := range r.cells {
 		trials = append(trials, t)
 	}
-	length := time.Duration(r.size(200, 20)) * time.Millisecond
-	for round := range r.size(13, 1) {
+	length := time.Duration(r.size(80, 20)) * time.Millisecond
+	for round := range r.size(41, 1) {
 		for _, t := range shuffled(trials) {
 			r.progress("%s, round %d", what, round+1)
 			dst := t.pair.dst
@@ -177,13 +177,13 @@ func benchPackets(b *bench) {
 	b.progress("building the nodes")
 	r := &race{bench: b, bare: b.newPair(lab.Options{}), flannel: b.flannelPair(), cells: map[trial][]*[]float64{}}
 	plain, fast, big := b.k3snetPair(), b.k3snetPair("--fast-path"), b.k3snetPair("--fast-path", "--big-tcp")
-	loads := []*load{stream, trips, udp, conns}
+	loads := []*load{stream, trips, udp, udpWoken, conns}
 	for _, ld := range loads {
 		r.enter("Default: ", trial{plain, ld, false}, 1)
 		r.enter("Default: ", trial{plain, ld, true}, 1)
 	}
 	for i, ld := range loads {
-		target := []float64{1.9, 1.9, 2.3, 1.3}[i]
+		target := []float64{1.9, 1.9, 2.3, 2.3, 1.3}[i]
 		r.enter("Fast path: ", trial{fast, ld, false}, target).charted("Fast path: " + ld.name)
 		r.enter("Fast path: ", trial{fast, ld, true}, target)
 	}
