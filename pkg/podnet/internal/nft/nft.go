@@ -175,23 +175,57 @@ func (c *Conn) Matches(t Table) (bool, error) {
 	if len(chains) != len(t.Chains) {
 		return false, nil
 	}
+	comments, err := c.comments(t.Table)
+	if err != nil {
+		c.Close() // replies may be left unread
+		return false, fmt.Errorf("list the rules of nftables table %s: %w", t.Name, err)
+	}
 	for _, want := range t.Chains {
 		i := slices.IndexFunc(chains, func(c *nftables.Chain) bool { return c.Name == want.Name })
 		if i < 0 || !samePointee(chains[i].Hooknum, want.Hooknum) || !samePointee(chains[i].Priority, want.Priority) ||
 			chains[i].Policy != nil && *chains[i].Policy != nftables.ChainPolicyAccept {
 			return false, nil
 		}
-		rules, err := c.tables.GetRules(t.Table, &want.Chain)
-		if err != nil {
-			// It holds something that the library cannot read, so it is not ours.
-			c.Close()
-			return false, nil
-		}
-		if !slices.EqualFunc(rules, want.Rules, func(have *nftables.Rule, want Rule) bool { return Comment(have) == want.Comment }) {
+		if !slices.EqualFunc(comments[want.Name], want.Rules, func(have string, want Rule) bool { return have == want.Comment }) {
 			return false, nil
 		}
 	}
 	return true, nil
+}
+
+// comments returns those of a table's rules, by chain. The library would ask
+// once for each chain and decode every expression, a tenth of an ADD's time.
+func (c *Conn) comments(t *nftables.Table) (map[string][]string, error) {
+	filter, err := netlink.MarshalAttributes([]netlink.Attribute{{Type: unix.NFTA_RULE_TABLE, Data: []byte(t.Name + "\x00")}})
+	if err != nil {
+		return nil, err
+	}
+	header := []byte{byte(t.Family), unix.NFNETLINK_V0, 0, 0}
+	rules, err := c.socket.Execute(netlink.Message{
+		Header: netlink.Header{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | unix.NFT_MSG_GETRULE, Flags: netlink.Request | netlink.Dump},
+		Data:   append(header, filter...),
+	})
+	if err != nil {
+		return nil, err
+	}
+	comments := map[string][]string{}
+	for _, m := range rules {
+		attrs, err := netlink.UnmarshalAttributes(m.Data[min(len(header), len(m.Data)):])
+		if err != nil {
+			return nil, err
+		}
+		var chain, comment string
+		for _, a := range attrs {
+			switch a.Type {
+			case unix.NFTA_RULE_CHAIN:
+				chain = unix.ByteSliceToString(a.Data)
+			case unix.NFTA_RULE_USERDATA:
+				comment = Comment(&nftables.Rule{UserData: a.Data})
+			}
+		}
+		comments[chain] = append(comments[chain], comment)
+	}
+	return comments, nil
 }
 
 func samePointee[T comparable](a, b *T) bool { return a == b || a != nil && b != nil && *a == *b }
