@@ -39,7 +39,7 @@ type Link struct {
 	Peer, NetNSID int
 
 	flags            uint32
-	forwarding       bool // a port's state
+	blocked          bool // it is a port, and does not forward
 	stp              bool
 	skipsNetfilter   bool
 	gsoSize, tsoSize int
@@ -137,7 +137,7 @@ func (l *Link) parseInfo(info []byte) {
 				case unix.IFLA_BRPORT_MODE:
 					l.Hairpin = isSet(v)
 				case unix.IFLA_BRPORT_STATE:
-					l.forwarding = len(v) > 0 && v[0] == portForwarding
+					l.blocked = len(v) == 0 || v[0] != portForwarding
 				}
 			}
 		}

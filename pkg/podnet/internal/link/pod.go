@@ -125,9 +125,7 @@ func (c *Conn) Connect(bridge Link, b Bridge, ns NetNS, p Pod) (port Link, defau
 	if err := writeSysctl(conf6(p.Veth, "disable_ipv6"), "1"); err != nil {
 		return port, nil, err
 	}
-	if err := c.setUp(port, attrInt(unix.IFLA_MASTER, bridge.Index)); errors.Is(err, unix.EXFULL) {
-		return port, nil, fmt.Errorf("bridge %s is full, at the kernel's limit of 1,023 ports: %w", bridge.Name, err)
-	} else if err != nil {
+	if err := c.setUp(port); err != nil {
 		return port, nil, err
 	}
 	err = ns.Do(func(pod *Conn) error {
@@ -138,28 +136,20 @@ func (c *Conn) Connect(bridge Link, b Bridge, ns NetNS, p Pod) (port Link, defau
 		if defaults, err = pod.configure(end, b, p); err != nil {
 			return err
 		}
-		// Reading a link makes newer kernels finish its change of state at once.
-		err = settle(func() (string, error) {
-			for _, step := range []struct {
-				conn *Conn
-				link *Link
-			}{{pod, &end}, {c, &port}, {c, &bridge}} {
-				l, err := step.conn.Get(step.link.Name)
-				if err != nil || !l.running() || l.Master == bridge.Index && step.conn == c && !l.forwarding {
-					return step.link.Name + " to come up", err
-				}
-				*step.link = l
-			}
-			// Even without duplicate detection, IPv6 takes an address into use
-			// in the background.
-			for i, address := range p.Addresses {
-				if a := address.Addr(); a.Is6() && (!pod.routeTo(a).local || !c.routeTo(b.Gateways[i].Addr()).local) {
-					return a.String() + " and its gateway to become usable", nil
-				}
-			}
-			return "", nil
-		})
-		if err != nil {
+		// A new IPv6 address sends a multicast while it holds the kernel's link
+		// lock. On a full bridge that takes milliseconds, so the port joins after.
+		if err := pod.waitUsable(&end, p.Addresses); err != nil {
+			return err
+		}
+		if err := c.set(port, attrInt(unix.IFLA_MASTER, bridge.Index)); errors.Is(err, unix.EXFULL) {
+			return fmt.Errorf("bridge %s is full, at the kernel's limit of 1,023 ports: %w", bridge.Name, err)
+		} else if err != nil {
+			return err
+		}
+		if err := c.waitUsable(&port, nil); err != nil {
+			return err
+		}
+		if err := c.waitUsable(&bridge, b.Gateways); err != nil {
 			return err
 		}
 		if p.Announce {
@@ -217,6 +207,26 @@ func (c *Conn) configure(end Link, b Bridge, p Pod) (defaults []netip.Addr, err 
 		}
 	}
 	return defaults, nil
+}
+
+// waitUsable waits until a link carries packets for its addresses, and updates l.
+func (c *Conn) waitUsable(l *Link, addresses []netip.Prefix) error {
+	return settle(func() (string, error) {
+		// Reading a link makes newer kernels finish its change of state at once.
+		now, err := c.Get(l.Name)
+		if err != nil || !now.running() || now.blocked {
+			return l.Name + " to come up", err
+		}
+		*l = now
+		// Even without duplicate detection, IPv6 takes an address into use in
+		// the background.
+		for _, address := range addresses {
+			if a := address.Addr(); a.Is6() && !c.routeTo(a).local {
+				return a.String() + " to become usable", nil
+			}
+		}
+		return "", nil
+	})
 }
 
 // settle polls until pending has nothing left to wait for.
