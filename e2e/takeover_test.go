@@ -253,6 +253,53 @@ func TestTakeoverAndRollback(t *testing.T) {
 	}
 }
 
+// The gaps are logged beside that of flanneld's own restart, which deletes its
+// device just the same.
+func TestTakeoverOfKernelWireGuard(t *testing.T) {
+	t.Parallel()
+	lab.Peer(t, "flanneld")
+	flannel := lab.Flannel{Backend: map[string]any{"Type": "wireguard"}}
+	l := lab.New(t, lab.Options{Nodes: 2, API: true, NoDaemon: true, Args: []string{"--backend=wireguard", "--cluster-cidr=" + lab.IPv4.ClusterCIDR()}})
+	if _, err := l.Outside.Try("ip", "link", "add", "wg0", "type", "wireguard"); err != nil {
+		lab.KernelLacks(t, "WireGuard, so the VM runs this")
+	}
+	n, peer := l.Nodes[0], l.Nodes[1]
+	flanneld := n.StartFlannel(flannel)
+	peer.StartFlannel(flannel)
+	l.WaitMesh()
+	published := l.API.GetNode(n.Name).Annotations
+	n.StartDaemon()
+	conn, err := peer.Pod().Connect(n.Pod().IP(lab.V4), lab.Port)
+	l.Must(err)
+
+	step := func(name string, change func()) {
+		pinger := n.Pod().StartPinger(peer.Pod().IP(lab.V4))
+		change()
+		l.WaitMesh()
+		s := pinger.Stop()
+		t.Logf("%s: %d of %d pings lost, longest gap %v", name, s.Lost, s.Sent, s.Outage)
+		l.Must(conn.Echo(4000))
+		wantSameIdentity(n, published)
+	}
+	step("flanneld's restart", func() {
+		l.Must(flanneld.Stop())
+		flanneld = n.StartFlannel(flannel)
+	})
+	step("takeover", func() {
+		l.Must(flanneld.Stop())
+		ask(n, "true", "true/done")
+	})
+	wantNone(n, "flannel's state", flannelsState)
+	n.AddPod("fresh").WaitReach(peer.Pod().IP(lab.V4))
+	step("rollback", func() {
+		ask(n, "rollback", "rollback/released")
+		n.StartFlannel(flannel)
+		ask(n, "rollback", "rollback/done")
+	})
+	ask(n, "", "")
+	wantNone(n, "our state", ourState)
+}
+
 // wantSameIdentity checks what flannel's peers know the node by.
 func wantSameIdentity(n *lab.Node, published map[string]string) {
 	n.Lab.T.Helper()

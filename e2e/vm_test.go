@@ -19,5 +19,10 @@ var vmTests = []string{
 
 // It runs alone: emulation fills two cores, and crawls when it has to share them.
 func TestOlderKernel(t *testing.T) {
-	lab.RunInVM(t, vmTests...)
+	lab.VM{}.Run(t, vmTests...)
+}
+
+// flanneld needs the kernel's WireGuard, which the machine's may lack.
+func TestOlderKernelBesideFlannel(t *testing.T) {
+	lab.VM{Flannel: true}.Run(t, "TestTakeoverOfKernelWireGuard")
 }

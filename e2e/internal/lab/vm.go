@@ -18,7 +18,7 @@ import (
 
 const vmVar = "K3SNET_LAB_VM"
 
-// InVM reports whether this is the run that RunInVM started.
+// InVM reports whether this is the run that a VM started.
 func InVM() bool { return os.Getenv(vmVar) != "" }
 
 func slowerInVM(d time.Duration) time.Duration {
@@ -30,7 +30,7 @@ func slowerInVM(d time.Duration) time.Duration {
 
 // The kernel loads all other modules on demand, as on a real node.
 const vmInit = `#!/bin/sh
-export PATH=/bin:/sbin CI=true ` + vmVar + `=1 ` + binVar + `=/k3snet
+export PATH=/bin:/sbin CI=true ` + vmVar + `=1 ` + binVar + `=/k3snet ` + peerVar + `=/peers
 mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev
 mkdir /dev/shm
 modprobe -a tun overlay br_netfilter
@@ -40,11 +40,16 @@ echo "failed: ${failed:-no}"
 poweroff -f
 `
 
-// RunInVM runs tests of this same binary on Debian's kernel under qemu, and
-// fails unless each passes. A name may be that of a subtest. The machine has no
-// network, no API server and no Go; it has busybox, iproute2 and the firewall
-// tools. Emulation makes it some twenty times slower.
-func RunInVM(t T, tests ...string) {
+// VM is Debian's kernel under qemu. It has no network and no Go; it has busybox,
+// iproute2 and the firewall tools. Emulation makes it some twenty times slower.
+type VM struct {
+	// Flannel adds the real one, and the API server that it needs.
+	Flannel bool
+}
+
+// Run runs tests of this same binary, and fails unless each passes. A name may
+// be that of a subtest.
+func (vm VM) Run(t T, tests ...string) {
 	t.Helper()
 	needSandbox(t)
 	if runtime.GOARCH != "amd64" {
@@ -61,11 +66,11 @@ func RunInVM(t T, tests ...string) {
 	for _, name := range tests {
 		patterns = append(patterns, "^"+strings.ReplaceAll(regexp.QuoteMeta(name), "/", "$/^")+"$")
 	}
-	initrd := buildInitrd(t, kernelDir, fmt.Sprintf(vmInit, strings.Join(patterns, "|")))
+	initrd := vm.buildInitrd(t, kernelDir, fmt.Sprintf(vmInit, strings.Join(patterns, "|")))
 
 	ctx, cancel := context.WithTimeout(context.Background(), 15*time.Minute)
 	defer cancel()
-	out, err := exec.CommandContext(ctx, qemu, "-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "2048",
+	out, err := exec.CommandContext(ctx, qemu, "-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "4096",
 		"-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot",
 		"-kernel", kernels[0], "-initrd", initrd,
 		"-append", "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests").CombinedOutput()
@@ -82,7 +87,7 @@ func RunInVM(t T, tests ...string) {
 	}
 }
 
-func buildInitrd(t T, kernelDir, script string) string {
+func (vm VM) buildInitrd(t T, kernelDir, script string) string {
 	t.Helper()
 	file, err := os.CreateTemp(scratch, "initrd")
 	must(t, err)
@@ -97,6 +102,13 @@ func buildInitrd(t T, kernelDir, script string) string {
 	a.program("/k3snet/test", "/proc/self/exe")
 	a.program("/k3snet/k3snet", Binary(t, "k3snet"))
 	a.program("/k3snet/k3snet-daemon", Binary(t, "k3snet-daemon"))
+	if vm.Flannel {
+		for _, name := range append([]string{"flanneld"}, FlannelPlugins...) {
+			a.program("/peers/"+name, Peer(t, name))
+		}
+		a.program("/bin/etcd", Need(t, "etcd"))
+		a.program("/bin/kube-apiserver", Need(t, "kube-apiserver"))
+	}
 
 	// Busybox's own shell would prefer its applets to the real ip.
 	for _, name := range []string{"sh", "ip", "bridge", "tc", "nft", "ipset", "conntrack", "ethtool", "busybox", "xtables-nft-multi", "xtables-legacy-multi"} {
