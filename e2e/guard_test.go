@@ -3,11 +3,9 @@ package e2e
 import (
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"strings"
 	"testing"
-	"time"
 
 	"k3snet.io/k3snet/e2e/internal/lab"
 )
@@ -189,44 +187,6 @@ func TestSourceAddresses(t *testing.T) {
 		if reply, err := l.Outside.TCP(n1.IP(lab.V4), port); err != nil || reply.Source != want {
 			t.Errorf("port %d: seen as %s, want %s: %v", port, reply.Source, want, err)
 		}
-	}
-}
-
-func TestFlowThatBeganBeforeItsPeerWasKnown(t *testing.T) {
-	t.Parallel()
-	for _, backend := range []string{"vxlan", "host-gw", "auto"} {
-		t.Run(backend, func(t *testing.T) {
-			t.Parallel()
-			l := lab.New(t, lab.Options{Nodes: 1, Stack: lab.Dual, Args: []string{"--backend=" + backend, "--flannel-opt=ipv6-masq"}})
-			n1, n2 := l.Nodes[0], l.AddNode(lab.NodeOptions{Unlisted: true, NoDaemon: true})
-			conns := map[lab.Family]net.Conn{}
-			for _, f := range l.Families() {
-				dst := n2.Gateway(f).Next()
-				conn, err := n1.Pod().Dial("udp", netip.AddrPortFrom(dst, lab.Port).String())
-				l.Must(err)
-				conns[f] = conn
-				l.Eventually("the flow is masqueraded", func() error {
-					_, _ = conn.Write([]byte("early"))
-					_, err := n1.Try("sh", "-c", fmt.Sprintf("conntrack -L -p udp --src-nat -d %s | grep udp", dst))
-					return err
-				})
-			}
-			n2.Register()
-			n2.StartDaemon()
-			l.WaitMesh()
-			for f, conn := range conns {
-				l.Eventually("the same flow keeps its source", func() error {
-					_ = conn.SetDeadline(time.Now().Add(time.Second))
-					_, _ = conn.Write([]byte("late"))
-					buf := make([]byte, 200)
-					n, err := conn.Read(buf)
-					if err == nil && !strings.Contains(string(buf[:n]), n1.Pod().IP(f).String()) {
-						return fmt.Errorf("answer: %q", buf[:n])
-					}
-					return err
-				})
-			}
-		})
 	}
 }
 

@@ -79,6 +79,8 @@ type Firewall struct {
 	accepting bool
 	swept     bool
 	stale     staleFlows
+	// byUplink is set if last's plan might route pods without a tunnel.
+	byUplink bool
 	// polled is iptables-legacy as last seen. A write forgets it: the same
 	// damage, done again before the next poll, would look like no change.
 	polled map[legacyTable]tableInfo
@@ -135,10 +137,17 @@ func (f *Firewall) Apply(p *plan.Plan, names map[string]string, audit bool) erro
 		f.repaired("firewall")
 	}
 	f.stale.local = p.PodCIDRs
-	// The kernel itself ends a masqueraded flow that moves to another device.
-	if p.RoutesByUplink() {
+	// The kernel itself ends a masqueraded flow that moves to another device,
+	// so an orderly join through a tunnel leaves nothing stale.
+	bare := p.UntunnelledRanges()
+	byUplink := len(bare) > 0 || p.PrefersUplink()
+	if byUplink || trusted == nil {
 		f.stale.joined = append(f.stale.joined, did.joined()...)
 	}
+	if byUplink && !f.byUplink && last != nil {
+		f.stale.joined = append(f.stale.joined, ranges(bare)...)
+	}
+	f.byUplink = byUplink
 	f.stale.unanswered = f.stale.unanswered || did.rules && last != nil
 
 	if !f.swept {

@@ -4,7 +4,6 @@ package plan
 
 import (
 	"net/netip"
-	"slices"
 
 	"k3snet.io/k3snet/daemon/internal/cluster"
 	"k3snet.io/k3snet/daemon/internal/underlay"
@@ -168,13 +167,24 @@ func (p *Plan) Encrypted() bool {
 	return len(p.Offer.Paths) == 1 && p.Offer.Paths[0] == cluster.WireGuard
 }
 
-// RoutesByUplink reports whether some pods are reached without a tunnel, or
-// those of the next node to join would be.
-func (p *Plan) RoutesByUplink() bool {
-	bare := func(path cluster.Path) bool { return path == cluster.Direct || path == cluster.External }
-	return bare(p.Offer.Paths[0]) || p.Offer.Accepts(cluster.Probed) || slices.ContainsFunc(p.Peers, func(peer Peer) bool {
-		return slices.ContainsFunc(peer.Hops, func(h Hop) bool { return bare(h.Path) })
-	})
+func untunnelled(path cluster.Path) bool { return path == cluster.Direct || path == cluster.External }
+
+// PrefersUplink reports whether a peer with the same settings may be reached
+// without a tunnel.
+func (p *Plan) PrefersUplink() bool {
+	return untunnelled(p.Offer.Paths[0]) || p.Offer.Accepts(cluster.Probed)
+}
+
+// UntunnelledRanges returns the podCIDRs that are reached without a tunnel.
+func (p *Plan) UntunnelledRanges() (ranges []netip.Prefix) {
+	for i := range p.Peers {
+		for _, h := range p.Peers[i].Hops {
+			if untunnelled(h.Path) {
+				ranges = append(ranges, h.CIDR)
+			}
+		}
+	}
+	return ranges
 }
 
 func rangeOf(ranges []netip.Prefix, f cluster.Family) netip.Prefix {
