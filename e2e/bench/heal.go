@@ -27,6 +27,8 @@ const (
 	dropPolicy = "iptables -P FORWARD DROP"
 )
 
+var tunnels = map[column]string{ours: "k3snet.1", theirs: "flannel.1"}
+
 var faults = []fault{
 	{name: "Delete the tunnel", script: "ip link del $dev"},
 	{name: "Flush its routes", script: "ip route flush dev $dev"},
@@ -65,11 +67,12 @@ func benchHeal(b *bench) {
 		n.StartDaemon()
 		return n.Daemon
 	}
+	var healthy []contender
 	peers := map[column]netip.Addr{}
 	for _, c := range kinds {
 		n := l.AddNode(lab.NodeOptions{})
 		start(n, c)
-		peers[c] = n.Pod().IP(lab.V4)
+		healthy, peers[c] = append(healthy, contender{n, c}), n.Pod().IP(lab.V4)
 	}
 	var patients []patient
 	for _, f := range faults {
@@ -111,8 +114,44 @@ func benchHeal(b *bench) {
 		}
 		healing.Wait()
 	}
+	b.apiOutage(l, healthy, giveUp)
 	b.note("Times run from the start of the command that does the damage to the first answered ping after it has ended.")
 	b.note("Each fault has its own node, which has %d peers. flannel gets each fault once; never means not in %v.", len(l.Nodes)-1, giveUp)
+}
+
+// apiOutage times the route of a Node that is created as the API server returns.
+func (b *bench) apiOutage(l *lab.Lab, nodes []contender, giveUp time.Duration) {
+	outage := time.Duration(b.size(15, 1)) * time.Second
+	r := b.row(fmt.Sprintf("A join after the API server was away for %v", outage), "ms", bound, 5000)
+	for round := range b.size(3, 1) {
+		b.progress("API outage %d", round+1)
+		l.API.StopServer()
+		time.Sleep(outage)
+		l.API.StartServer()
+		joiner, start := madeUpNode(round), time.Now()
+		l.API.CreateNode(joiner)
+		dst := netip.MustParsePrefix(joiner.Spec.PodCIDR).Addr().Next()
+		var routing sync.WaitGroup
+		for _, n := range nodes {
+			routing.Go(func() {
+				r.add(n.column, waitFor(start, giveUp, func() bool {
+					dev, _ := n.RouteDevice(dst)
+					return dev == tunnels[n.column]
+				}))
+			})
+		}
+		routing.Wait()
+	}
+}
+
+// waitFor returns the milliseconds from start until done holds, or infinity.
+func waitFor(start time.Time, giveUp time.Duration, done func() bool) float64 {
+	for ; time.Since(start) < giveUp; time.Sleep(time.Millisecond) {
+		if done() {
+			return ms(time.Since(start))
+		}
+	}
+	return math.Inf(1)
 }
 
 // suffer does the damage, and records the time to heal in the background.
@@ -125,7 +164,7 @@ func (p patient) suffer(healing *sync.WaitGroup, giveUp time.Duration) {
 	other := old.Addr().As4()
 	other[3] ^= 0x80
 	next := netip.PrefixFrom(netip.AddrFrom4(other), old.Bits())
-	vars := fmt.Sprintf("dev=%s old=%s new=%s; ", map[column]string{ours: "k3snet.1", theirs: "flannel.1"}[p.column], old, next)
+	vars := fmt.Sprintf("dev=%s old=%s new=%s; ", tunnels[p.column], old, next)
 
 	p.Sh("%s", vars+p.fault.before)
 	start := time.Now()
@@ -136,13 +175,6 @@ func (p patient) suffer(healing *sync.WaitGroup, giveUp time.Duration) {
 		l.API.PatchNode(p.Name+"/status", map[string]any{"status": map[string]any{"addresses": p.Object().Status.Addresses}})
 	}
 	healing.Go(func() {
-		for time.Since(start) < giveUp {
-			if pod.PingWithin(dst, 5*time.Millisecond+time.Since(start)/50) == nil {
-				p.row.add(p.column, ms(time.Since(start)))
-				return
-			}
-			time.Sleep(time.Millisecond)
-		}
-		p.row.add(p.column, math.Inf(1))
+		p.row.add(p.column, waitFor(start, giveUp, func() bool { return pod.PingWithin(dst, 5*time.Millisecond+time.Since(start)/50) == nil }))
 	})
 }
