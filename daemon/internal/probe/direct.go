@@ -80,7 +80,7 @@ func (p *Prober) directSocket(f cluster.Family, want pin) *socket {
 	}
 	d.sockets[f].close()
 	d.sockets[f], d.pinned[f] = nil, pin{}
-	s, err := open(f, false)
+	s, err := open(f)
 	if err != nil || s.pin(want.source, want.link) != nil {
 		s.close()
 		return nil

@@ -57,6 +57,15 @@ func (p *Prober) SetPlan(pl *plan.Plan) error {
 		if err := p.listen(f); err != nil {
 			return err
 		}
+		// Only a direct path's proof needs the peers' own probes. Otherwise
+		// every ping to the node would wake the daemon for nothing.
+		types := []byte{echoReply[f]}
+		if pl.Offer.Accepts(cluster.Probed) {
+			types = append(types, echoRequest[f])
+		}
+		if err := p.sockets[f].accept(types...); err != nil {
+			return err
+		}
 	}
 	p.plan = pl
 	return nil
@@ -67,7 +76,7 @@ func (p *Prober) listen(f cluster.Family) error {
 	if p.sockets[f] != nil {
 		return nil
 	}
-	s, err := open(f, true)
+	s, err := open(f, echoReply[f])
 	if err != nil {
 		return err
 	}

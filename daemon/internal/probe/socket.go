@@ -37,35 +37,22 @@ type socket struct {
 	file   *os.File
 }
 
-// open returns a raw socket that receives echoes if listen is set, and
-// otherwise nothing.
-func open(f cluster.Family, listen bool) (*socket, error) {
+// open returns a raw socket that receives the given types of ICMP.
+func open(f cluster.Family, types ...byte) (*socket, error) {
 	fd, err := unix.Socket([2]int{unix.AF_INET, unix.AF_INET6}[f], unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, [2]int{unix.IPPROTO_ICMP, unix.IPPROTO_ICMPV6}[f])
 	if err != nil {
 		return nil, os.NewSyscallError("opening an ICMP socket, which needs NET_RAW", err)
 	}
 	s := &socket{f, fd, os.NewFile(uintptr(fd), "icmp")}
-	var blocked unix.ICMPv6Filter
-	for i := range blocked.Data {
-		blocked.Data[i] = ^uint32(0)
-	}
-	for _, typ := range []byte{echoRequest[f], echoReply[f]} {
-		if listen {
-			blocked.Data[typ/32] &^= 1 << (typ % 32)
-		}
-	}
 	// Probes are never fragmented, whatever path MTU the kernel has learned.
 	if f == cluster.IPv4 {
-		err = errors.Join(
-			unix.SetsockoptInt(fd, unix.SOL_RAW, unix.ICMP_FILTER, int(int32(blocked.Data[0]))),
-			unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_PROBE))
+		err = unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_PROBE)
 	} else {
 		err = errors.Join(
-			unix.SetsockoptICMPv6Filter(fd, unix.IPPROTO_ICMPV6, unix.ICMPV6_FILTER, &blocked),
 			unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_MTU_DISCOVER, unix.IPV6_PMTUDISC_PROBE),
 			unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_DONTFRAG, 1))
 	}
-	if err != nil {
+	if err = errors.Join(err, s.accept(types...)); err != nil {
 		s.close()
 		return nil, err
 	}
@@ -73,6 +60,21 @@ func open(f cluster.Family, listen bool) (*socket, error) {
 	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, 2<<20)
 	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 1<<20)
 	return s, nil
+}
+
+// accept chooses the types of ICMP that the socket receives.
+func (s *socket) accept(types ...byte) error {
+	var blocked unix.ICMPv6Filter
+	for i := range blocked.Data {
+		blocked.Data[i] = ^uint32(0)
+	}
+	for _, typ := range types {
+		blocked.Data[typ/32] &^= 1 << (typ % 32)
+	}
+	if s.family == cluster.IPv4 {
+		return unix.SetsockoptInt(s.fd, unix.SOL_RAW, unix.ICMP_FILTER, int(int32(blocked.Data[0])))
+	}
+	return unix.SetsockoptICMPv6Filter(s.fd, unix.IPPROTO_ICMPV6, unix.ICMPV6_FILTER, &blocked)
 }
 
 // pin makes the socket send from source, and out of one link only.
