@@ -125,7 +125,7 @@ func Make(in Input) (*Plan, error) {
 	if p.Offer, err = ownOffer(in, podCIDRs); err != nil {
 		return nil, err
 	}
-	pl := planner{Input: in, plan: p, endpoints: map[identity]owner{}}
+	pl := planner{Input: in, plan: p, endpoints: make(map[identity]owner, len(in.Nodes))}
 	for _, f := range cluster.Families {
 		pl.vxlanNames[f] = VXLANName(f, in.Config.VXLAN.VNI)
 	}

@@ -37,7 +37,11 @@ func neighbourKey(n rtnl.Neighbour) rtnl.Neighbour {
 func ownNeighbour(n rtnl.Neighbour) bool { return n.FDB || n.Permanent }
 
 func (r *Router) plannedEntries(p *plan.Plan) *entries {
-	e := &entries{routes: make(map[rtnl.Route]rtnl.Route, len(p.Peers)), neighbours: map[rtnl.Neighbour]rtnl.Neighbour{}, vxlans: map[int32]bool{}}
+	e := &entries{
+		routes:     make(map[rtnl.Route]rtnl.Route, len(p.Peers)),
+		neighbours: make(map[rtnl.Neighbour]rtnl.Neighbour, len(r.wanted.Load().neighbours)),
+		vxlans:     map[int32]bool{},
+	}
 	add := func(rt rtnl.Route) {
 		rt.Protocol = rtnl.Protocol
 		e.routes[routeKey(rt)] = rt
