@@ -40,7 +40,7 @@ var (
 	stream   = &load{"TCP stream", "Gbit/s", unix.SOCK_STREAM, serveStream, sendStream, func(r float64) float64 { return r * 8 / 1e9 }, higher}
 	trips    = &load{"round trip", "µs", unix.SOCK_STREAM, serveEcho, sendTrips, func(r float64) float64 { return 1e6 / r }, faster}
 	udp      = &load{"small UDP", "kpps", unix.SOCK_DGRAM, serveUDPInBatches, sendUDP, thousands, higher}
-	udpWoken = &load{"small UDP, read singly", "kpps", unix.SOCK_DGRAM, serveUDP, sendUDP, thousands, higher}
+	udpWoken = &load{"small UDP read singly", "kpps", unix.SOCK_DGRAM, serveUDP, sendUDP, thousands, higher}
 	conns    = &load{"connections", "k/s", unix.SOCK_STREAM, serveOnce, sendConnections, thousands, higher}
 )
 

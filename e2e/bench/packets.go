@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"time"
 
@@ -145,6 +146,7 @@ func (r *race) enter(prefix string, t trial, target float64) *row {
 		name += " to a ClusterIP"
 	}
 	row := r.row(name, t.load.unit, t.load.scale, target)
+	row.paired = true
 	for c, t := range []trial{ours: t, theirs: {r.flannel, t.load, t.service}, limit: {r.bare, t.load, false}} {
 		r.cells[t] = append(r.cells[t], &row.samples[c])
 	}
@@ -158,7 +160,10 @@ func (r *race) run(what string) {
 	}
 	length := time.Duration(r.size(80, 20)) * time.Millisecond
 	for round := range r.size(41, 1) {
-		for _, t := range shuffled(trials) {
+		// The trials of one load stay together, since they are compared.
+		trials = shuffled(trials)
+		slices.SortStableFunc(trials, func(a, b trial) int { return strings.Compare(a.load.name, b.load.name) })
+		for _, t := range trials {
 			r.progress("%s, round %d", what, round+1)
 			dst := t.pair.dst
 			if t.service {
@@ -199,6 +204,7 @@ func benchPackets(b *bench) {
 	r.enter("Fast path, segmenting: ", trial{fast, stream, false}, 1.2).charted("Fast path: stream, segmenting underlay")
 	r.enter("Fast path, segmenting: ", trial{fast, stream, true}, 1.2)
 	r.run("segmenting")
+	b.note("A ratio is the median of the rounds' ratios.")
 	b.note("The limit is node to node on the bare underlay, with no rules and no BIG TCP.")
 	b.note("The underlay is a veth: these are the CPU costs of packets, not the speeds of a NIC.")
 }

@@ -38,6 +38,8 @@ type row struct {
 	target     float64 // zero means none
 	// chart is the row's label in the chart, if it is there.
 	chart string
+	// paired says that the columns' samples were taken side by side, in rounds.
+	paired bool
 
 	mu      sync.Mutex
 	samples [columns][]float64
@@ -69,12 +71,21 @@ func quantile(samples []float64, q float64) float64 {
 
 func median(samples []float64) float64 { return quantile(samples, 0.5) }
 
-// ratio compares a column with theirs.
+// ratio compares a column with theirs. Paired samples are compared round by
+// round, which takes the machine's drift out.
 func (r *row) ratio(c column) float64 {
+	over, under := r.samples[c], r.samples[theirs]
 	if r.scale == faster {
-		return median(r.samples[theirs]) / median(r.samples[c])
+		over, under = under, over
 	}
-	return median(r.samples[c]) / median(r.samples[theirs])
+	if !r.paired {
+		return median(over) / median(under)
+	}
+	ratios := make([]float64, len(over))
+	for i := range ratios {
+		ratios[i] = over[i] / under[i]
+	}
+	return median(ratios)
 }
 
 func number(v float64) string {
