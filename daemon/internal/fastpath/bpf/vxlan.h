@@ -175,7 +175,7 @@ static __always_inline int encapsulate_in(struct __sk_buff *skb, const struct se
 					BPF_F_ADJ_ROOM_ENCAP_L4_UDP | BPF_F_ADJ_ROOM_ENCAP_L2_ETH |
 					BPF_F_ADJ_ROOM_ENCAP_L2(ETH_HLEN)))
 		return NEXT;
-	if (bpf_skb_store_bytes(skb, 0, &h.macs, ETH_HLEN + overhead(v6), 0))
+	if (store(skb, 0, &h.macs, ETH_HLEN + overhead(v6)))
 		return TC_ACT_SHOT;
 	count(COUNT_ENCAPSULATED);
 	return bpf_redirect(v->uplink, 0);
