@@ -13,7 +13,7 @@ import (
 const (
 	perRound = 5
 	// restRounds lie between two visits to a podCIDR that answers.
-	restRounds = 5
+	restRounds = 3
 	// lossesToFault are lost in a row before a fault is declared.
 	lossesToFault = 4
 	// sizesPerRound are tried in the search for the largest packet that passes.

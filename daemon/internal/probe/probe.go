@@ -1,7 +1,6 @@
 // Package probe checks with real packets that peers can be reached, and
-// whether the underlay carries pod addresses. It works in rounds of a second,
-// each of which judges the answers to the last and sends a bounded number of
-// new probes.
+// whether the underlay carries pod addresses. It works in rounds, each of which
+// judges the answers to the last and sends a bounded number of new probes.
 package probe
 
 import (
@@ -13,6 +12,13 @@ import (
 
 	"k3snet.io/k3snet/daemon/internal/cluster"
 	"k3snet.io/k3snet/daemon/internal/plan"
+)
+
+// Rounds are most of an idle daemon's work, so they are longer while no peer is
+// in doubt and no direct path needs proof.
+const (
+	briskRound = time.Second
+	calmRound  = 2 * time.Second
 )
 
 // Prober is safe for concurrent use.
@@ -88,8 +94,8 @@ func (p *Prober) listen(f cluster.Family) error {
 // Run probes until ctx ends.
 func (p *Prober) Run(ctx context.Context) {
 	defer p.close()
-	// A timer, not a ticker: after a stall, answers still get a whole second.
-	timer := time.NewTimer(time.Second)
+	// A timer, not a ticker: after a stall, answers still get a whole round.
+	timer := time.NewTimer(briskRound)
 	defer timer.Stop()
 	var seen *plan.Plan
 	for {
@@ -110,11 +116,15 @@ func (p *Prober) Run(ctx context.Context) {
 			p.healthRound(&change)
 			p.directRound(&change)
 		}
+		length := briskRound
+		if seen != nil && len(p.health.suspects)+len(p.direct.paths) == 0 {
+			length = calmRound
+		}
 		p.mu.Unlock()
 		if change != (Change{}) {
 			p.changed(change)
 		}
-		timer.Reset(time.Second)
+		timer.Reset(length)
 	}
 }
 
