@@ -29,9 +29,6 @@ const (
 	bound               // ours alone, at most the target
 )
 
-// noise is how far apart two copies of one setup measure. Within it, "no slower" holds.
-const noise = 0.05
-
 type row struct {
 	name, unit string
 	scale      scale
@@ -131,7 +128,7 @@ func (r *row) verdict() (ratio, target string) {
 	case r.scale == share:
 		met = v <= r.target
 	case r.target == 1:
-		met, target = v >= 1-noise, "no slower"
+		target = "no slower"
 	}
 	if met {
 		return ratio, target + ": met"
