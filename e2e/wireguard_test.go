@@ -15,6 +15,13 @@ import (
 
 const wireGuardKeyFile = "/var/lib/k3snet/wireguard.key"
 
+func needKernelWireGuard(l *lab.Lab) {
+	l.T.Helper()
+	if _, err := l.Outside.Try("ip", "link", "add", "wg0", "type", "wireguard"); err != nil {
+		lab.KernelLacks(l.T, "WireGuard, so the VM runs this")
+	}
+}
+
 // wireGuardLab uses a nodes file, so that it also runs in the VM.
 func wireGuardLab(t *testing.T, nodes int, stack lab.Stack, args ...string) *lab.Lab {
 	l := lab.New(t, lab.Options{Nodes: nodes, Stack: stack, NoDaemon: true, Args: append(caseWireGuard.args(stack), args...)})
@@ -275,9 +282,7 @@ func TestKernelWireGuard(t *testing.T) {
 	t.Parallel()
 	l := wireGuardLab(t, 2, lab.Dual)
 	n1, n2 := l.Nodes[0], l.Nodes[1]
-	if _, err := l.Outside.Try("ip", "link", "add", "wg0", "type", "wireguard"); err != nil {
-		lab.KernelLacks(t, "WireGuard, so the VM runs this")
-	}
+	needKernelWireGuard(l)
 	for _, n := range l.Nodes {
 		n.WriteFile("/etc/k3snet/psk", strings.Repeat("A1b2", 10)+"c3Q=")
 		n.Args = append(n.Args, "--wireguard-psk-file=/etc/k3snet/psk")

@@ -2,7 +2,6 @@ package main
 
 import (
 	"fmt"
-	"math"
 	"slices"
 	"time"
 
@@ -128,19 +127,11 @@ func benchPods(b *bench) {
 
 // firstPing returns how long the first answer from the gateway takes, in the
 // slower family.
-func firstPing(p *lab.Pod) float64 {
-	var worst time.Duration
+func firstPing(p *lab.Pod) (worst float64) {
 	for _, f := range p.Lab.Families() {
-		start := time.Now()
-		for p.PingWithin(p.Node.Gateway(f), 50*time.Millisecond) != nil {
-			if time.Since(start) > 10*time.Second {
-				return math.Inf(1)
-			}
-			time.Sleep(time.Millisecond)
-		}
-		worst = max(worst, time.Since(start))
+		worst = max(worst, waitFor(time.Now(), 10*time.Second, func() bool { return p.PingWithin(p.Node.Gateway(f), 50*time.Millisecond) == nil }))
 	}
-	return ms(worst)
+	return worst
 }
 
 func benchFullNode(b *bench) {

@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"k3snet.io/k3snet/daemon/internal/sysctl"
+	"k3snet.io/k3snet/daemon/internal/underlay"
 )
 
 // Conntrack sees one packet a second of a leased flow. Unless these are on, it
@@ -123,7 +124,7 @@ func pardonConnections(podCIDRs []netip.Prefix) error {
 		a, _ := netip.AddrFromSlice(ip)
 		return slices.ContainsFunc(podCIDRs, func(p netip.Prefix) bool { return p.Contains(a.Unmap()) })
 	}
-	flows, err := dump(func() ([]*netlink.ConntrackFlow, error) {
+	flows, err := underlay.Retry(func() ([]*netlink.ConntrackFlow, error) {
 		return netlink.ConntrackTableList(netlink.ConntrackTable, unix.AF_UNSPEC)
 	})
 	if err != nil {

@@ -9,6 +9,8 @@ import (
 	"github.com/cilium/ebpf/link"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/daemon/internal/underlay"
 )
 
 // programPrefix starts the name of each program and of its clsact filter.
@@ -173,7 +175,7 @@ func listFilters(index int) (filters, error) {
 		netlink.HANDLE_MIN_INGRESS: &found.foreignIngress,
 		netlink.HANDLE_MIN_EGRESS:  &found.foreignExit,
 	} {
-		list, err := dump(func() ([]netlink.Filter, error) { return netlink.FilterList(dev, parent) })
+		list, err := underlay.Retry(func() ([]netlink.Filter, error) { return netlink.FilterList(dev, parent) })
 		if err != nil {
 			return found, fmt.Errorf("listing tc filters: %w", err)
 		}

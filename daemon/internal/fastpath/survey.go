@@ -9,6 +9,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/daemon/internal/underlay"
 )
 
 // settleTime is how long a new port is left alone. A chained plugin may yet
@@ -32,7 +34,7 @@ type control struct {
 
 func (f *FastPath) survey(want State) (findings, error) {
 	found := findings{doors: map[int]device{}}
-	links, err := dump(netlink.LinkList)
+	links, err := underlay.Retry(netlink.LinkList)
 	if err != nil {
 		return found, fmt.Errorf("listing links: %w", err)
 	}
@@ -145,7 +147,7 @@ func listControls() (map[int]control, error) {
 }
 
 func listQdiscs() ([]netlink.Qdisc, error) {
-	qdiscs, err := dump(func() ([]netlink.Qdisc, error) { return netlink.QdiscList(nil) })
+	qdiscs, err := underlay.Retry(func() ([]netlink.Qdisc, error) { return netlink.QdiscList(nil) })
 	if err != nil {
 		return nil, fmt.Errorf("listing qdiscs: %w", err)
 	}
@@ -153,7 +155,7 @@ func listQdiscs() ([]netlink.Qdisc, error) {
 }
 
 func hasIPsec() (bool, error) {
-	policies, err := dump(func() ([]netlink.XfrmPolicy, error) { return netlink.XfrmPolicyList(netlink.FAMILY_ALL) })
+	policies, err := underlay.Retry(func() ([]netlink.XfrmPolicy, error) { return netlink.XfrmPolicyList(netlink.FAMILY_ALL) })
 	if errors.Is(err, unix.EPROTONOSUPPORT) {
 		return false, nil
 	}
@@ -162,14 +164,4 @@ func hasIPsec() (bool, error) {
 	}
 	// Directions past these three belong to single sockets.
 	return slices.ContainsFunc(policies, func(p netlink.XfrmPolicy) bool { return p.Dir <= netlink.XFRM_DIR_FWD }), nil
-}
-
-// dump repeats a netlink dump that a change has interrupted.
-func dump[T any](list func() ([]T, error)) (out []T, err error) {
-	for range 20 {
-		if out, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
-			break
-		}
-	}
-	return out, err
 }

@@ -18,6 +18,9 @@ import (
 // ConflistName sorts before the files of flannel and most other networks.
 const ConflistName = "05-k3snet.conflist"
 
+// ConfSuffixes end the names of the files that a runtime reads.
+var ConfSuffixes = []string{".conflist", ".conf", ".json"}
+
 const maxConflist = 1 << 20
 
 // The node's own values are in node.json, which a reboot removes: the plugin
@@ -84,8 +87,11 @@ func ConflistPath(cfg config.CNI) string { return filepath.Join(cfg.ConfDir, Con
 // such entries stay.
 func WriteConflist(cfg config.CNI, data []byte) (bool, error) {
 	path := ConflistPath(cfg)
-	if cfg.ConfFile != "" || holds(path, data) {
+	if cfg.ConfFile != "" {
 		return Write(path, data)
+	}
+	if holds(path, data) {
+		return false, nil
 	}
 	var have, want map[string]any
 	text, list, err := readConflist(path)
@@ -121,7 +127,7 @@ func RetireConflist(cfg config.CNI) error {
 func InForce(dir string) (path string, ours bool) {
 	entries, _ := os.ReadDir(dir)
 	for _, e := range entries {
-		if !e.IsDir() && slices.Contains([]string{".conf", ".conflist", ".json"}, filepath.Ext(e.Name())) {
+		if !e.IsDir() && slices.Contains(ConfSuffixes, filepath.Ext(e.Name())) {
 			file := filepath.Join(dir, e.Name())
 			path = cmp.Or(path, file)
 			if _, list, err := readConflist(file); err != nil || !list.callsNext() {

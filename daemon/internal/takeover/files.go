@@ -77,8 +77,6 @@ func (n Node) confFiles(suffixes ...string) (paths []string) {
 	return paths
 }
 
-var confSuffixes = []string{".conflist", ".conf", ".json"}
-
 // pluginTypes returns the chain in a CNI configuration, or nil.
 func pluginTypes(path string) (types []string) {
 	var conf struct {
@@ -99,7 +97,7 @@ func pluginTypes(path string) (types []string) {
 
 // conflists returns the CNI configurations that start with flannel's plugin.
 func (n Node) conflists() []string {
-	return slices.DeleteFunc(n.confFiles(confSuffixes...), func(path string) bool {
+	return slices.DeleteFunc(n.confFiles(nodefiles.ConfSuffixes...), func(path string) bool {
 		// Ours may be a copy of the user's, with any plugin in it.
 		return slices.Index(pluginTypes(path), "flannel") != 0 || filepath.Base(path) == nodefiles.ConflistName
 	})

@@ -72,7 +72,7 @@ func (n Node) conflistMismatch() error {
 	}
 	flannels := n.conflists()
 	if _, ours := nodefiles.InForce(cni.ConfDir); !ours {
-		for _, path := range n.confFiles(confSuffixes...) {
+		for _, path := range n.confFiles(nodefiles.ConfSuffixes...) {
 			if path < nodefiles.ConflistPath(cni) && !slices.Contains(flannels, path) {
 				return fmt.Errorf("the runtime would go on using %s, which sorts before k3snet's conflist: remove it, or set mode: custom to keep it", path)
 			}

@@ -123,7 +123,7 @@ func (p Pod) removeRules(conn *nft.Conn, family nftables.TableFamily) error {
 		return err
 	}
 	if err := queueRules(conn, table, []string{"hostports", "hostip_hostports", "masquerading"},
-		func(r *nftables.Rule) bool { return nft.Comment(r) == string(p) }); err != nil {
+		func(r *nftables.Rule) bool { return nft.Comment(r.UserData) == string(p) }); err != nil {
 		return err
 	}
 	return conn.Commit()

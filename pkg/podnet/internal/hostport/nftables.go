@@ -302,7 +302,7 @@ func (b nftBackend) packets() (map[string]uint64, error) {
 	rules, err := tables.GetRules(nftTable, &natChain)
 	counts := map[string]uint64{}
 	for _, rule := range rules {
-		_, name, _ := strings.Cut(nft.Comment(rule), counterPrefix)
+		_, name, _ := strings.Cut(nft.Comment(rule.UserData), counterPrefix)
 		for _, e := range rule.Exprs {
 			if counter, ok := e.(*expr.Counter); ok {
 				counts[name] += counter.Packets

@@ -220,7 +220,7 @@ func (c *Conn) comments(t *nftables.Table) (map[string][]string, error) {
 			case unix.NFTA_RULE_CHAIN:
 				chain = unix.ByteSliceToString(a.Data)
 			case unix.NFTA_RULE_USERDATA:
-				comment = Comment(&nftables.Rule{UserData: a.Data})
+				comment = Comment(a.Data)
 			}
 		}
 		comments[chain] = append(comments[chain], comment)
@@ -230,9 +230,10 @@ func (c *Conn) comments(t *nftables.Table) (map[string][]string, error) {
 
 func samePointee[T comparable](a, b *T) bool { return a == b || a != nil && b != nil && *a == *b }
 
-// Comment returns a rule's comment.
-func Comment(r *nftables.Rule) string {
-	for data := r.UserData; len(data) >= 2 && len(data) >= 2+int(data[1]); data = data[2+int(data[1]):] {
+// Comment returns the comment in a rule's user data. The library's reader
+// panics on data that is cut short, which a foreign rule may have.
+func Comment(userData []byte) string {
+	for data := userData; len(data) >= 2 && len(data) >= 2+int(data[1]); data = data[2+int(data[1]):] {
 		if userdata.Type(data[0]) == userdata.TypeComment {
 			return unix.ByteSliceToString(data[2 : 2+int(data[1])])
 		}
