@@ -4,6 +4,11 @@ linters:
   enable: [errcheck, errorlint, govet, ineffassign, revive, staticcheck, unused]
   exclusions:
     presets: [std-error-handling]
+    rules:
+      # The lab keeps the released API working.
+      - path: ^e2e/
+        linters: [staticcheck]
+        text: "SA1019: .*podnet\\."
 formatters:
   enable: [gofmt]
 issues:

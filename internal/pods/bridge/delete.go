@@ -1,0 +1,121 @@
+package bridge
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"slices"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/internal/pods/state"
+)
+
+// maxInherited bounds the descriptors that a child closes one by one, on
+// kernels older than 5.9.
+const maxInherited = 1024
+
+// DeleteQuickly deletes a link and returns as soon as it is gone.
+//
+// The kernel unlinks a device in a millisecond, and then keeps the caller for
+// 40 more while it frees it; not even an exit cuts that short. So a child
+// process sends the request, and this one returns at the kernel's echo, or at
+// the acknowledgement where the kernel is too old to echo.
+//
+// The child also keeps the descriptor slow open, unless it is negative, until
+// done is called: the last close of a netfilter socket has a wait of its own.
+// The child is never waited for, so this is for short-lived processes only.
+func (c *Conn) DeleteQuickly(l Link, slow int) (done func(), err error) {
+	done = func() {}
+	shared, err := Dial()
+	if err != nil {
+		return done, err
+	}
+	defer shared.Close()
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return done, c.Delete(l)
+	}
+	done = func() { state.Close(pair[0]) }
+	request := shared.message(unix.RTM_DELLINK, unix.NLM_F_ACK|unix.NLM_F_ECHO, linkHeader(l.Index, 0, 0))
+	started := startChild(shared.fd, request, pair[1], slow)
+	state.Close(pair[1])
+
+	// The pair becomes readable if the child dies.
+	events := []unix.PollFd{{Fd: int32(shared.fd), Events: unix.POLLIN}, {Fd: int32(pair[0]), Events: unix.POLLIN}}
+	for started {
+		if _, err := unix.Poll(events, -1); !errors.Is(err, unix.EINTR) {
+			break
+		}
+	}
+	if events[0].Revents&unix.POLLIN == 0 {
+		return done, c.Delete(l)
+	}
+	if err := shared.receive(func([]byte) {}); err != nil && !IsGone(err) {
+		return done, fmt.Errorf("delete link %s: %w", l.Name, err)
+	}
+	return done, nil
+}
+
+// startChild forks a child that writes request to socket, waits for the end of
+// parent, and exits. It has no other descriptors than those and slow.
+func startChild(socket int, request []byte, parent, slow int) bool {
+	keep := []int{socket, parent}
+	if slow >= 0 {
+		keep = append(keep, slow)
+	}
+	slices.Sort(keep)
+	var gaps [][2]uintptr
+	next := uintptr(0)
+	for _, fd := range keep {
+		if uintptr(fd) > next {
+			gaps = append(gaps, [2]uintptr{next, uintptr(fd) - 1})
+		}
+		next = uintptr(fd) + 1
+	}
+	gaps = append(gaps, [2]uintptr{next, 1<<31 - 1})
+
+	// No signal handler may run in the child, so it starts with all blocked.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	var all, old unix.Sigset_t
+	for i := range all.Val {
+		all.Val[i] = ^all.Val[i]
+	}
+	if unix.PthreadSigmask(unix.SIG_SETMASK, &all, &old) != nil {
+		return false
+	}
+	defer func() { _ = unix.PthreadSigmask(unix.SIG_SETMASK, &old, nil) }()
+	return fork(uintptr(socket), request, uintptr(parent), gaps)
+}
+
+// fork spares the child an exec and the start of a second Go runtime, which
+// would be a third of a DEL. The child has one thread and no working runtime,
+// so, like the child in package syscall, it must not allocate, grow its stack
+// or be preempted: it makes raw system calls and nothing else.
+//
+//go:nosplit
+//go:norace
+//go:noinline
+func fork(socket uintptr, request []byte, parent uintptr, gaps [][2]uintptr) bool {
+	pid, _, errno := syscall.RawSyscall6(unix.SYS_CLONE, uintptr(unix.SIGCHLD), 0, 0, 0, 0, 0)
+	if errno != 0 || pid != 0 {
+		return errno == 0
+	}
+	for _, gap := range gaps {
+		if _, _, errno := syscall.RawSyscall6(unix.SYS_CLOSE_RANGE, gap[0], gap[1], 0, 0, 0, 0); errno != 0 {
+			for fd := gap[0]; fd <= gap[1] && fd < maxInherited; fd++ {
+				_, _, _ = syscall.RawSyscall6(unix.SYS_CLOSE, fd, 0, 0, 0, 0, 0)
+			}
+		}
+	}
+	buf := unsafe.Pointer(unsafe.SliceData(request))
+	if _, _, errno := syscall.RawSyscall6(unix.SYS_WRITE, socket, uintptr(buf), uintptr(len(request)), 0, 0, 0); errno == 0 {
+		_, _, _ = syscall.RawSyscall6(unix.SYS_READ, parent, uintptr(buf), 1, 0, 0, 0)
+	}
+	for {
+		_, _, _ = syscall.RawSyscall6(unix.SYS_EXIT_GROUP, 0, 0, 0, 0, 0, 0)
+	}
+}

@@ -1,0 +1,158 @@
+package pods
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"k3snet.io/k3snet/internal/layout"
+	link "k3snet.io/k3snet/internal/pods/bridge"
+	"k3snet.io/k3snet/internal/pods/flannel"
+	"k3snet.io/k3snet/internal/pods/hostport"
+	"k3snet.io/k3snet/internal/pods/ipam"
+	"k3snet.io/k3snet/internal/pods/shaping"
+)
+
+// Pod is a running pod's attachment.
+type Pod struct {
+	ContainerID string       `json:"containerID"`
+	IfName      string       `json:"ifName"`
+	Namespace   string       `json:"namespace,omitempty"`
+	Name        string       `json:"name,omitempty"`
+	HostVeth    string       `json:"hostVeth"`
+	Addresses   []netip.Addr `json:"addresses"`
+	HostPorts   []HostPort   `json:"hostPorts,omitempty"`
+	// Shaped says that it has a bandwidth limit, in either direction.
+	Shaped bool `json:"shaped,omitempty"`
+}
+
+// List returns the node's running pods, those that flannel made included, in
+// the order of their addresses.
+func List() ([]Pod, error) {
+	n, _ := ReadSettings() // without it, the default bridge
+	h, err := Network{PodSettings: n}.openAnyway()
+	if err != nil {
+		return nil, err
+	}
+	defer h.close()
+	s, err := h.survey(nodeLeases)
+	if err != nil {
+		return nil, err
+	}
+	recorded, err := hostport.Recorded()
+	if err != nil {
+		return nil, err
+	}
+	surveyed, exists := map[string]*port{}, map[string]bool{}
+	for _, p := range s.pods {
+		surveyed[p.Name] = p
+	}
+	for _, l := range s.links {
+		exists[l.Name] = true
+	}
+	var pods []Pod
+	for _, l := range s.links {
+		if l.Kind != "veth" {
+			continue
+		}
+		pod := Pod{HostVeth: l.Name, Shaped: l.Qdisc == "tbf"}
+		if rec, ok := readRecord(l.Name); ok {
+			pod.ContainerID, pod.IfName, pod.Namespace, pod.Name, pod.Addresses = rec.ContainerID, rec.IfName, rec.Namespace, rec.Name, rec.Addresses
+			pod.Shaped = pod.Shaped || rec.Limits != shaping.Limits{}
+		} else if p := surveyed[l.Name]; p != nil {
+			pod.ContainerID, pod.IfName, pod.Addresses = p.owner.ContainerID, p.owner.IfName, p.addresses
+			pod.Shaped = pod.Shaped || exists[link.IFBName(l.Name)] || exists[flannel.Pod(pod.ContainerID).IFB()]
+			pod.addCached()
+		} else {
+			continue
+		}
+		if entries := recorded[l.Name]; entries != nil {
+			pod.HostPorts = portsOf(entries, len(pod.Addresses))
+		}
+		pods = append(pods, pod)
+	}
+	slices.SortFunc(pods, func(a, b Pod) int {
+		return cmp.Or(slices.CompareFunc(a.Addresses, b.Addresses, netip.Addr.Compare), cmp.Compare(a.HostVeth, b.HostVeth))
+	})
+	return pods, nil
+}
+
+// addCached fills in what the runtime remembers of the pod's ADD.
+func (p *Pod) addCached() {
+	cached := flannel.Pod(p.ContainerID).Cached(p.IfName)
+	p.HostPorts = cachedPorts(cached)
+	for _, arg := range cached.Args {
+		switch arg[0] {
+		case "K8S_POD_NAMESPACE":
+			p.Namespace = arg[1]
+		case "K8S_POD_NAME":
+			p.Name = arg[1]
+		}
+	}
+}
+
+// RangeUsage says how full a range is.
+type RangeUsage struct {
+	CIDR netip.Prefix `json:"cidr"`
+	Used int          `json:"used"`
+	// Free stops at the largest uint64.
+	Free uint64 `json:"free"`
+}
+
+// Usage counts the leases in each of the node's ranges.
+func Usage(n layout.PodSettings) ([]RangeUsage, error) { return Network{PodSettings: n}.usage() }
+
+func (n Network) usage() ([]RangeUsage, error) {
+	_, ranges, err := n.resolve()
+	if err != nil {
+		return nil, err
+	}
+	leased, err := n.leases().Addresses()
+	if err != nil {
+		return nil, err
+	}
+	var usage []RangeUsage
+	for _, r := range ranges {
+		u := RangeUsage{CIDR: r.Subnet, Free: r.Size()}
+		for _, a := range leased {
+			if r.Contains(a) {
+				u.Used++
+				u.Free--
+			}
+		}
+		usage = append(usage, u)
+	}
+	return usage, nil
+}
+
+// Status returns nil if Attach could serve a pod. A full range counts against a
+// standalone network only: the kubelet would turn the node NotReady and have its
+// healthy pods evicted, and the daemon reports a full range in gentler ways.
+func (n Network) Status() error {
+	h, err := n.open()
+	if err != nil {
+		return err
+	}
+	defer h.close()
+	if l, err := h.links.Get(h.bridge.Name); err == nil && l.Kind != "bridge" {
+		return fmt.Errorf("%s exists and is not a bridge: delete it, or choose another bridge name", l.Name)
+	}
+	if !n.Standalone {
+		return nil
+	}
+	usage, err := n.usage()
+	for _, u := range usage {
+		if u.Free > 0 {
+			continue
+		}
+		s, err := h.survey(n.leases())
+		if err != nil {
+			return err
+		}
+		if !slices.ContainsFunc(s.dead, u.CIDR.Contains) {
+			return kindError{fmt.Errorf("%w in %s: all %d are held by pods", ipam.ErrExhausted, u.CIDR, u.Used), ErrUnavailable}
+		}
+	}
+	return err
+}

@@ -1,0 +1,61 @@
+package pods
+
+import (
+	"encoding/json"
+	"net/netip"
+	"strings"
+
+	"k3snet.io/k3snet/internal/pods/ipam"
+	"k3snet.io/k3snet/internal/pods/shaping"
+	"k3snet.io/k3snet/internal/pods/state"
+)
+
+const recordDir = state.Dir + "/pods"
+
+// A record is what ADD did for one pod. It saves DEL a search and tells Repair
+// about MTU and shaping; everything else works without it.
+type record struct {
+	Version     int            `json:"version"`
+	Network     string         `json:"network"`
+	ContainerID string         `json:"containerID"`
+	IfName      string         `json:"ifName"`
+	Namespace   string         `json:"namespace,omitempty"`
+	Name        string         `json:"name,omitempty"`
+	NetNS       string         `json:"netns"`
+	Leases      ipam.Dir       `json:"leases"`
+	Addresses   []netip.Addr   `json:"addresses"`
+	MTU         int            `json:"mtu"`
+	HostPorts   bool           `json:"hostPorts,omitempty"`
+	Limits      shaping.Limits `json:"bandwidth,omitzero"`
+}
+
+func (r record) attachment() Attachment { return Attachment{r.ContainerID, r.IfName} }
+
+func recordPath(veth string) string { return recordDir + "/" + veth + ".json" }
+
+func (r record) write() error {
+	r.Version = formatVersion
+	data, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	return state.Write(recordPath(r.attachment().veth()), data)
+}
+
+// readRecord reports false for a record that is missing or damaged.
+func readRecord(veth string) (r record, ok bool) {
+	data, err := state.Read(recordPath(veth))
+	if err != nil || json.Unmarshal(data, &r) != nil || r.Version != formatVersion || r.attachment().veth() != veth || r.Leases == "" || len(r.Addresses) == 0 {
+		return record{}, false
+	}
+	return r, true
+}
+
+// recordedVeths lists the veths that have a record, sound or not.
+func recordedVeths() ([]string, error) {
+	names, err := state.Names(recordDir)
+	for i, name := range names {
+		names[i] = strings.TrimSuffix(name, ".json")
+	}
+	return names, err
+}
