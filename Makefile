@@ -33,7 +33,7 @@ lint:
 	@scripts/tools.sh lint
 	go build ./...
 	golangci-lint run
-	shellcheck .ci/run daemon/internal/fastpath/bpf/*.sh *.sh scripts/*.sh e2e/internal/lab/*.sh conf/host/*.sh
+	shellcheck .ci/run daemon/internal/dataplane/speed/fastpath/bpf/*.sh *.sh scripts/*.sh e2e/internal/lab/*.sh conf/host/*.sh
 
 # Releases. ARCHES="amd64" builds for fewer processors.
 ARCHES ?= amd64 arm64 arm

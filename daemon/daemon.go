@@ -17,15 +17,14 @@ import (
 	"golang.org/x/sys/unix"
 
 	"k3snet.io/k3snet/daemon/internal/cluster"
-	"k3snet.io/k3snet/daemon/internal/firewall"
-	"k3snet.io/k3snet/daemon/internal/health"
+	"k3snet.io/k3snet/daemon/internal/dataplane/firewall"
+	"k3snet.io/k3snet/daemon/internal/dataplane/routing"
 	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/nodefiles"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/probe"
-	"k3snet.io/k3snet/daemon/internal/routing"
 	"k3snet.io/k3snet/daemon/internal/rtnl"
-	"k3snet.io/k3snet/daemon/internal/underlay"
+	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/daemon/internal/version"
 	"k3snet.io/k3snet/pkg/config"
 	"k3snet.io/k3snet/pkg/podnet"
@@ -46,7 +45,7 @@ type daemon struct {
 	accelerator accelerator
 
 	queue      *queue
-	conditions health.Conditions
+	conditions status.Conditions
 	repairs    repairs
 	metrics    *metrics
 	tasks      sync.WaitGroup
@@ -59,8 +58,8 @@ type daemon struct {
 	// The rest belongs to the loop.
 	name string
 	// self outlives its Node object, so that repair goes on without it.
-	self *cluster.Node
-	host underlay.Host
+	self *plan.Node
+	host plan.Host
 	key  string
 	// plan is the last one that could be made.
 	plan   *plan.Plan
@@ -126,7 +125,7 @@ func Run(ctx context.Context, cfg config.Config) error {
 	defer d.tasks.Wait()
 	defer cancel(nil)
 
-	if err := errors.Join(d.listen(ctx), health.ListenSocket(ctx, d.socketHandler()), d.watchKernel(ctx, cancel)); err != nil {
+	if err := errors.Join(d.listen(ctx), status.ListenSocket(ctx, d.socketHandler()), d.watchKernel(ctx, cancel)); err != nil {
 		return err
 	}
 	d.tasks.Go(func() { d.prober.Run(ctx) })
@@ -216,7 +215,7 @@ func (d *daemon) identify(ctx context.Context) bool {
 		if d.name, err = cluster.OwnName(ctx, d.client, d.cfg.Node); err == nil {
 			break
 		}
-		d.report(health.PodCIDR, err, unready, "Set NODE_NAME or --hostname-override, so that no Pod has to be looked up")
+		d.report(status.PodCIDR, err, unready, "Set NODE_NAME or --hostname-override, so that no Pod has to be looked up")
 		select {
 		case <-ctx.Done():
 			return false

@@ -11,11 +11,11 @@ import (
 	"sync/atomic"
 	"time"
 
-	"k3snet.io/k3snet/daemon/internal/bigtcp"
-	"k3snet.io/k3snet/daemon/internal/cluster"
-	"k3snet.io/k3snet/daemon/internal/fastpath"
-	"k3snet.io/k3snet/daemon/internal/health"
+	"k3snet.io/k3snet/daemon/internal/dataplane/speed/bigtcp"
+	"k3snet.io/k3snet/daemon/internal/dataplane/speed/fastpath"
 	"k3snet.io/k3snet/daemon/internal/nodefiles"
+	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/daemon/internal/status"
 )
 
 const (
@@ -55,7 +55,7 @@ func (d *daemon) accelerate(ctx context.Context) {
 	}()
 	if cfg.FastPath || cfg.BigTCP {
 		if err := fastpath.Watch(ctx, a.poke); err != nil {
-			d.report(health.FastPath, err, degraded, slowAdvice)
+			d.report(status.FastPath, err, degraded, slowAdvice)
 			return
 		}
 	}
@@ -93,14 +93,14 @@ func (d *daemon) accelerate(ctx context.Context) {
 		case a.open.Load() == nil && time.Now().After(nextLoad):
 			f, refused := fastpath.Open(nodefiles.RunDir)
 			if a.open.Store(f); refused != nil {
-				d.report(health.FastPath, errors.Join(refused, fastpath.Remove(nodefiles.RunDir)), degraded, slowAdvice)
+				d.report(status.FastPath, errors.Join(refused, fastpath.Remove(nodefiles.RunDir)), degraded, slowAdvice)
 				nextLoad, loadDelay = time.Now().Add(loadDelay), min(4*loadDelay, lastLoadRetry)
 			}
 		}
 		if f := a.open.Load(); f != nil {
 			result, failed := f.Apply(d.fastPathState(s))
 			a.result.Store(&result)
-			d.report(health.FastPath, failed, degraded, slowAdvice)
+			d.report(status.FastPath, failed, degraded, slowAdvice)
 			if err = errors.Join(err, failed); result.Again > 0 {
 				wait = result.Again
 			}
@@ -124,29 +124,29 @@ func (d *daemon) decelerate() {
 	if f := d.accelerator.open.Swap(nil); f != nil {
 		err = f.Close()
 	}
-	d.reportLeftover(health.FastPath, errors.Join(err, fastpath.Remove(nodefiles.RunDir)))
+	d.reportLeftover(status.FastPath, errors.Join(err, fastpath.Remove(nodefiles.RunDir)))
 	_, err = bigtcp.Apply(nodefiles.RunDir, nil)
-	d.reportLeftover(health.BigTCP, err)
+	d.reportLeftover(status.BigTCP, err)
 }
 
 // reportLeftover is report for a setting that is off, which has a condition
 // only once undoing it has failed.
 func (d *daemon) reportLeftover(name string, err error) {
-	if err != nil || slices.ContainsFunc(d.conditions.List(), func(c health.Condition) bool { return c.Name == name }) {
+	if err != nil || slices.ContainsFunc(d.conditions.List(), func(c status.Condition) bool { return c.Name == name }) {
 		d.report(name, err, degraded, "It is off, but not all that it changed could be restored")
 	}
 }
 
 func (d *daemon) removeFastPath() error {
 	err := fastpath.Remove(nodefiles.RunDir)
-	d.reportLeftover(health.FastPath, err)
+	d.reportLeftover(status.FastPath, err)
 	return err
 }
 
 func (d *daemon) applyBigTCP(s *snapshot) error {
 	if !d.cfg.BigTCP {
 		_, err := bigtcp.Apply(nodefiles.RunDir, nil)
-		d.reportLeftover(health.BigTCP, err)
+		d.reportLeftover(status.BigTCP, err)
 		return err
 	}
 	links := uplinks(s)
@@ -158,7 +158,7 @@ func (d *daemon) applyBigTCP(s *snapshot) error {
 	if len(unable) > 0 {
 		fault = fmt.Errorf("segments over 64 KiB cannot pass %s", strings.Join(unable, ", "))
 	}
-	d.report(health.BigTCP, fault, degraded, "Turn bigTCP off: the NIC, its driver and the kernel must all support it")
+	d.report(status.BigTCP, fault, degraded, "Turn bigTCP off: the NIC, its driver and the kernel must all support it")
 	return err
 }
 
@@ -174,7 +174,7 @@ func uplinks(s *snapshot) []int {
 
 func (d *daemon) vxlanTunnels(s *snapshot) (tunnels []fastpath.Tunnel) {
 	for _, t := range s.plan.Tunnels {
-		if dev, ok := s.devices[t.Name]; ok && t.Path == cluster.VXLAN {
+		if dev, ok := s.devices[t.Name]; ok && t.Path == plan.VXLAN {
 			tunnels = append(tunnels, fastpath.Tunnel{Index: int(dev.Index), Local: t.Local, DeviceOnly: !d.cfg.VXLAN.ChecksumOffload})
 		}
 	}
@@ -186,9 +186,9 @@ func (d *daemon) fastPathState(s *snapshot) fastpath.State {
 	for i := range s.plan.Peers {
 		for _, h := range s.plan.Peers[i].Hops {
 			switch h.Path {
-			case cluster.VXLAN:
+			case plan.VXLAN:
 				state.Peers = append(state.Peers, fastpath.Peer{PodCIDR: h.CIDR, Address: h.Endpoint, MAC: h.MAC})
-			case cluster.Direct, cluster.External:
+			case plan.Direct, plan.External:
 				state.Peers = append(state.Peers, fastpath.Peer{PodCIDR: h.CIDR, Direct: true})
 			}
 		}
@@ -200,7 +200,7 @@ func (d *daemon) fastPathState(s *snapshot) fastpath.State {
 }
 
 // status returns nil unless the fast path runs.
-func (a *accelerator) status() *health.FastPathStatus {
+func (a *accelerator) status() *status.FastPathStatus {
 	f, result := a.open.Load(), a.result.Load()
 	if f == nil || result == nil {
 		return nil
@@ -209,7 +209,7 @@ func (a *accelerator) status() *health.FastPathStatus {
 	if err != nil {
 		return nil
 	}
-	return &health.FastPathStatus{
+	return &status.FastPathStatus{
 		Pods: result.Pods, ShapedPods: result.Shaped, Limits: result.Limits,
 		Packets:      map[string]uint64{"local": c.Local, "vxlan": c.VXLAN, "direct": c.Direct},
 		Encapsulated: c.Encapsulated, Decapsulated: c.Decapsulated, Leases: c.Leases,

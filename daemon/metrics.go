@@ -7,9 +7,9 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"k3snet.io/k3snet/daemon/internal/firewall"
-	"k3snet.io/k3snet/daemon/internal/health"
+	"k3snet.io/k3snet/daemon/internal/dataplane/firewall"
 	"k3snet.io/k3snet/daemon/internal/probe"
+	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/pkg/podnet"
 )
 
@@ -68,7 +68,7 @@ func (d *daemon) collect(ch chan<- prometheus.Metric) {
 	for _, p := range s.Peers {
 		peers[p.State]++
 	}
-	for _, state := range health.PeerStates {
+	for _, state := range status.PeerStates {
 		gauge("peers", "Other nodes, by state.", peers[state], "state", state)
 	}
 	probes := d.prober.Counts()

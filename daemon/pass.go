@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strings"
 
-	"k3snet.io/k3snet/daemon/internal/health"
 	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/daemon/internal/status"
 )
 
 // severity says whether a fault fails /readyz.
@@ -25,7 +25,7 @@ func (d *daemon) report(name string, err error, s severity, advice string) bool 
 		d.conditions.Clear(name)
 		return true
 	}
-	d.conditions.Set(health.Condition{Name: name, Unready: bool(s), Message: err.Error(), Advice: advice})
+	d.conditions.Set(status.Condition{Name: name, Unready: bool(s), Message: err.Error(), Advice: advice})
 	return false
 }
 
@@ -87,7 +87,7 @@ func (d *daemon) pass(ctx context.Context, w work) error {
 func (d *daemon) applyNetwork(p *plan.Plan, w work, changed bool) {
 	routes := changed || w&checkRoutes != 0
 	if routes {
-		d.step(checkRoutes, health.Tunnels, d.router.Tunnels(p, w&checkRoutes != 0), unready, "")
+		d.step(checkRoutes, status.Tunnels, d.router.Tunnels(p, w&checkRoutes != 0), unready, "")
 	}
 	if d.router.Devices() == nil {
 		// The links could not be listed, so nothing is known to be missing.
@@ -101,22 +101,22 @@ func (d *daemon) applyNetwork(p *plan.Plan, w work, changed bool) {
 		for name, dev := range d.router.Devices() {
 			names[name] = dev.Name
 		}
-		d.step(checkRules, health.Firewall, d.firewall.Apply(p, names, w&checkRules != 0), unready, "")
+		d.step(checkRules, status.Firewall, d.firewall.Apply(p, names, w&checkRules != 0), unready, "")
 	}
 	if w&checkSysctls != 0 {
 		did, err := d.router.Forwarding(p)
-		if d.step(checkSysctls, health.Forwarding, err, unready, "In a container, mount the host's /proc/sys/net at /host/proc/sys/net") && did && d.ready.Load() {
+		if d.step(checkSysctls, status.Forwarding, err, unready, "In a container, mount the host's /proc/sys/net at /host/proc/sys/net") && did && d.ready.Load() {
 			d.repairs.note("sysctl")
 		}
 	}
 	if routes {
 		var err error
 		d.routed, err = d.router.Routes(p, w&checkRoutes != 0)
-		d.step(checkRoutes, health.Routes, err, unready, "")
+		d.step(checkRoutes, status.Routes, err, unready, "")
 		if len(d.routed.Refused) > 0 {
 			d.failed |= checkRoutes
 		}
-		d.report(health.ForeignRoutes, shadowProblem(d.routed.Shadowed), degraded,
+		d.report(status.ForeignRoutes, shadowProblem(d.routed.Shadowed), degraded,
 			"k3snet does not remove routes that it did not make. Delete them, and stop whatever adds them")
 	}
 	if routes || w&checkRules != 0 {
@@ -125,7 +125,7 @@ func (d *daemon) applyNetwork(p *plan.Plan, w work, changed bool) {
 		}
 	}
 	if w&checkForward != 0 {
-		d.step(checkForward, health.ForwardAccept, d.firewall.AcceptForward(p), degraded,
+		d.step(checkForward, status.ForwardAccept, d.firewall.AcceptForward(p), degraded,
 			"Pod traffic is lost if that chain drops it. Install iptables, or accept the traffic yourself and turn firewall.acceptForward off")
 	}
 }

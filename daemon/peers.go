@@ -5,17 +5,16 @@ import (
 	"fmt"
 	"strings"
 
-	"k3snet.io/k3snet/daemon/internal/cluster"
-	"k3snet.io/k3snet/daemon/internal/health"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/probe"
+	"k3snet.io/k3snet/daemon/internal/status"
 )
 
 // describePeer joins what the plan, the kernel and the probes say of a peer.
-func (d *daemon) describePeer(s *snapshot, peer *plan.Peer) health.Peer {
-	out := health.Peer{
+func (d *daemon) describePeer(s *snapshot, peer *plan.Peer) status.Peer {
+	out := status.Peer{
 		Name: peer.Node.Name, State: string(probe.OK), Reason: peer.Note, Duplicate: peer.Duplicate,
-		Flannel: peer.Node.Offer != nil && peer.Node.Offer.Flannel, Routes: make([]health.Route, 0, len(peer.Hops)),
+		Flannel: peer.Node.Offer != nil && peer.Node.Offer.Flannel, Routes: make([]status.Route, 0, len(peer.Hops)),
 	}
 	skipped := peer.Problem
 	if len(peer.Hops) == 0 {
@@ -24,9 +23,9 @@ func (d *daemon) describePeer(s *snapshot, peer *plan.Peer) health.Peer {
 	faulty := false
 	for _, h := range peer.Hops {
 		v := d.prober.Verdict(h.CIDR)
-		route := health.Route{PodCIDR: h.CIDR, Path: string(h.Path), Endpoint: h.Endpoint, State: string(v.State), MTU: h.MTU, WorkingMTU: v.MTU}
+		route := status.Route{PodCIDR: h.CIDR, Path: string(h.Path), Endpoint: h.Endpoint, State: string(v.State), MTU: h.MTU, WorkingMTU: v.MTU}
 		if err := s.routed.Refused[h.CIDR]; err != nil {
-			route.State, skipped = health.PeerSkipped, cmp.Or(skipped, err.Error())
+			route.State, skipped = status.PeerSkipped, cmp.Or(skipped, err.Error())
 		}
 		out.Routes = append(out.Routes, route)
 		switch {
@@ -40,9 +39,9 @@ func (d *daemon) describePeer(s *snapshot, peer *plan.Peer) health.Peer {
 	}
 	switch {
 	case skipped != "":
-		out.State, out.Reason, out.Advice = health.PeerSkipped, skipped, "Correct or delete that Node, or make both nodes' settings agree"
+		out.State, out.Reason, out.Advice = status.PeerSkipped, skipped, "Correct or delete that Node, or make both nodes' settings agree"
 	case peer.Waiting:
-		out.State = health.PeerWaiting
+		out.State = status.PeerWaiting
 	}
 	return out
 }
@@ -54,9 +53,9 @@ func explainFault(p *plan.Plan, h plan.Hop, v probe.Verdict) (reason, advice str
 			fmt.Sprintf("Set --mtu=%d on all nodes, or raise the underlay's MTU to %d", v.MTU, h.MTU+plan.Overhead(h.Path, h.Endpoint))
 	case v.State == probe.Down:
 		return fmt.Sprintf("its address %s does not answer", h.Endpoint), "Check that the node is up and that ICMP echo between nodes is allowed"
-	case h.Path == cluster.External:
+	case h.Path == plan.External:
 		return fmt.Sprintf("the node answers, but the network has no route for %s via %s", h.CIDR, h.Endpoint), "Add the routes that `k3snet-daemon routes` prints"
-	case h.Path == cluster.Direct:
+	case h.Path == plan.Direct:
 		return fmt.Sprintf("the node answers, but packets for %s are dropped on the way", h.CIDR),
 			"Let the underlay carry pod addresses (in a cloud, turn the source check off), or use backend vxlan or auto"
 	}
@@ -82,11 +81,11 @@ func (s *summary) add(name, reason, advice string) {
 // Event from every other node.
 const quietAbove = 20
 
-func (s *summary) condition(name string, peers int) health.Condition {
+func (s *summary) condition(name string, peers int) status.Condition {
 	if s.count > len(s.first) {
 		s.first = append(s.first, fmt.Sprintf("and %d more", s.count-len(s.first)))
 	}
-	return health.Condition{Name: name, OK: s.count == 0, Message: strings.Join(s.first, "; "), Advice: s.advice, Quiet: peers > quietAbove && 2*s.count < peers}
+	return status.Condition{Name: name, OK: s.count == 0, Message: strings.Join(s.first, "; "), Advice: s.advice, Quiet: peers > quietAbove && 2*s.count < peers}
 }
 
 func (d *daemon) reportPeers() {
@@ -94,7 +93,7 @@ func (d *daemon) reportPeers() {
 	var skipped, silent summary
 	for i := range s.plan.Peers {
 		switch peer := d.describePeer(s, &s.plan.Peers[i]); {
-		case peer.State == health.PeerSkipped:
+		case peer.State == status.PeerSkipped:
 			skipped.add(peer.Name, peer.Reason, peer.Advice)
 		case peer.Duplicate != "":
 			skipped.add(peer.Name, "it has the same address as node "+peer.Duplicate, "Give each node an address of its own, with --iface or the kubelet's --node-ip")
@@ -102,10 +101,10 @@ func (d *daemon) reportPeers() {
 			silent.add(peer.Name, peer.Reason, peer.Advice)
 		}
 	}
-	d.conditions.Set(skipped.condition(health.Peers, len(s.plan.Peers)))
+	d.conditions.Set(skipped.condition(status.Peers, len(s.plan.Peers)))
 	if err := d.prober.SetPlan(s.plan); err != nil {
-		d.report(health.PeerProbes, err, degraded, "Give the daemon the capability NET_RAW")
+		d.report(status.PeerProbes, err, degraded, "Give the daemon the capability NET_RAW")
 		return
 	}
-	d.conditions.Set(silent.condition(health.PeerProbes, len(s.plan.Peers)))
+	d.conditions.Set(silent.condition(status.PeerProbes, len(s.plan.Peers)))
 }

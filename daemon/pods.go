@@ -14,8 +14,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"k3snet.io/k3snet/daemon/internal/health"
 	"k3snet.io/k3snet/daemon/internal/nodefiles"
+	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/daemon/internal/underlay"
 	"k3snet.io/k3snet/pkg/config"
 	"k3snet.io/k3snet/pkg/podnet"
@@ -41,7 +41,7 @@ func (d *daemon) plannedPodNode() podnet.Node {
 	}
 	// With a conflist of their own, users may well call other plugins.
 	if cfg.Mode == config.ModeK3snet {
-		d.report(health.ConflistInForce, rival, degraded, "Remove that file, or rename it to sort after "+nodefiles.ConflistName)
+		d.report(status.ConflistInForce, rival, degraded, "Remove that file, or rename it to sort after "+nodefiles.ConflistName)
 	}
 	return n
 }
@@ -62,9 +62,9 @@ func (d *daemon) applyPods(w work) {
 		}
 	}
 	missing, err := split(err, podnet.ErrNoBridgeNetfilter)
-	d.report(health.BridgeNetfilter, missing, degraded, "Services and policies fail between pods of one node. Run: modprobe br_netfilter")
+	d.report(status.BridgeNetfilter, missing, degraded, "Services and policies fail between pods of one node. Run: modprobe br_netfilter")
 	// One pod's trouble must not close the node to all others.
-	d.step(checkPods, health.PodNetwork, err, severity(err != nil && !d.hasGateways()), "")
+	d.step(checkPods, status.PodNetwork, err, severity(err != nil && !d.hasGateways()), "")
 }
 
 // hasGateways reports whether the bridge is up, with its addresses.
@@ -99,7 +99,7 @@ func split(err, target error) (matching, rest error) {
 func (d *daemon) obstacles() string {
 	var all []string
 	for _, c := range d.conditions.Faults(true) {
-		if c.Name != health.CNIConfig {
+		if c.Name != status.CNIConfig {
 			all = append(all, c.String())
 		}
 	}
@@ -143,7 +143,7 @@ func (d *daemon) applyFiles() {
 		}
 	}
 	const advice = "Check that the disk has room and the directory is writable; if it is not root's, give it to root or set the chart value dacOverride=true"
-	if d.step(checkFiles, health.CNIConfig, errors.Join(errs...), unready, advice) && !d.ready.Load() {
+	if d.step(checkFiles, status.CNIConfig, errors.Join(errs...), unready, advice) && !d.ready.Load() {
 		slog.Info("ready: this node can serve pods")
 		d.becomeReady()
 	}

@@ -10,8 +10,9 @@ import (
 	"time"
 
 	"k3snet.io/k3snet/daemon/internal/cluster"
-	"k3snet.io/k3snet/daemon/internal/health"
 	"k3snet.io/k3snet/daemon/internal/kube"
+	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/daemon/internal/status"
 )
 
 // After a patch, the next waits this long: for the watch to bring the result,
@@ -29,7 +30,7 @@ type publisher struct {
 	// done is set once the Node has said all that it should.
 	done bool
 	// sent is the offer in the last patch.
-	sent *cluster.Offer
+	sent *plan.Offer
 }
 
 func (d *daemon) publish(ctx context.Context) {
@@ -39,7 +40,7 @@ func (d *daemon) publish(ctx context.Context) {
 		return
 	}
 	// Peers must not be told of a node that cannot take their traffic.
-	local := func(c health.Condition) bool { return c.Name != health.Published && c.Name != health.CNIConfig }
+	local := func(c status.Condition) bool { return c.Name != status.Published && c.Name != status.CNIConfig }
 	if d.withheld || slices.ContainsFunc(d.conditions.Faults(true), local) && !pub.done {
 		return
 	}
@@ -47,7 +48,7 @@ func (d *daemon) publish(ctx context.Context) {
 	if patch == nil {
 		pub.done = true
 		pub.failure.Store(nil)
-		d.conditions.Clear(health.Published)
+		d.conditions.Clear(status.Published)
 		return
 	}
 	if failure := pub.failure.Load(); failure != nil {
@@ -55,7 +56,7 @@ func (d *daemon) publish(ctx context.Context) {
 		if kube.Refused(*failure) {
 			advice = rbacAdvice
 		}
-		d.report(health.Published, fmt.Errorf("writing this node's annotations: %w", *failure), severity(!pub.done || kube.Refused(*failure)), advice)
+		d.report(status.Published, fmt.Errorf("writing this node's annotations: %w", *failure), severity(!pub.done || kube.Refused(*failure)), advice)
 	}
 	if pub.busy.Swap(true) {
 		return

@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"k3snet.io/k3snet/daemon/internal/health"
+	"k3snet.io/k3snet/daemon/internal/status"
 )
 
 // This many repairs of one kind within the window mean that another program
@@ -69,5 +69,5 @@ func (d *daemon) reportInterference() {
 	if kinds := d.repairs.fights(); len(kinds) > 0 {
 		err = fmt.Errorf("another program keeps changing what k3snet sets up: %v", kinds)
 	}
-	d.report(health.Interference, err, degraded, "Look for another pod network, a network manager or a firewall manager on this node, and keep it off k3snet's links and rules. For annotations, look for a second host with this node's name")
+	d.report(status.Interference, err, degraded, "Look for another pod network, a network manager or a firewall manager on this node, and keep it off k3snet's links and rules. For annotations, look for a second host with this node's name")
 }

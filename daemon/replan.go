@@ -9,10 +9,11 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"k3snet.io/k3snet/daemon/internal/cluster"
-	"k3snet.io/k3snet/daemon/internal/health"
 	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/daemon/internal/underlay"
+	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/pkg/config"
 )
 
@@ -25,7 +26,7 @@ func (d *daemon) replan(w work) error {
 	if w&readHost != 0 || d.host.Links == nil {
 		host, err := underlay.Read(d.links, d.conn, d.cfg.Node.InterfaceCanReach, d.carriesPods)
 		if err != nil {
-			d.step(readHost, health.Uplink, err, degraded, "")
+			d.step(readHost, status.Uplink, err, degraded, "")
 			return nil
 		}
 		d.host = host
@@ -58,13 +59,13 @@ func (d *daemon) replan(w work) error {
 	if d.plan != nil {
 		previous = d.plan.Uplink.Link().Name
 	}
-	if in.Uplink, err = underlay.Select(d.host, d.cfg.Node, self, previous); err != nil {
-		d.report(health.Uplink, err, unready, "The daemon goes on as soon as the interface has its address")
+	if in.Uplink, err = plan.SelectUplink(d.host, d.cfg.Node, self, previous); err != nil {
+		d.report(status.Uplink, err, unready, "The daemon goes on as soon as the interface has its address")
 		return nil
 	}
 	if d.cfg.Backend == config.BackendWireGuard && (d.key == "" || w&readHost != 0) {
 		d.key, err = d.router.WireGuardKey()
-		if d.step(readHost, health.WireGuardKey, err, severity(d.key == ""), "Make room for the key file, or give another path"); d.key == "" {
+		if d.step(readHost, status.WireGuardKey, err, severity(d.key == ""), "Make room for the key file, or give another path"); d.key == "" {
 			return nil
 		}
 	}
@@ -77,12 +78,12 @@ func (d *daemon) replan(w work) error {
 	case errors.Is(err, plan.ErrMisconfigured):
 		withheld = err
 		return nil
-	case !d.report(health.Uplink, err, unready, "Correct the annotation or the address"):
+	case !d.report(status.Uplink, err, unready, "Correct the annotation or the address"):
 		return nil
 	case p.Conflict != "" && withheld == nil:
 		withheld = errors.New(p.Conflict)
 	}
-	d.report(health.PodMTU, problem(p.MTUWarning), degraded, "Raise the underlay's MTU, or use a backend with less overhead")
+	d.report(status.PodMTU, problem(p.MTUWarning), degraded, "Raise the underlay's MTU, or use a backend with less overhead")
 	if old := d.plan; old == nil || old.Offer.Public != p.Offer.Public || old.MTU != p.MTU || !slices.Equal(old.PodCIDRs, p.PodCIDRs) {
 		slog.Info("this node", "podCIDRs", p.PodCIDRs, "interface", p.Uplink.Link().Name, "addresses", p.Offer.Local.List(), "public", p.Offer.Public.List(), "mtu", p.MTU)
 	}
@@ -96,7 +97,7 @@ func (d *daemon) replan(w work) error {
 
 // findSelf returns this node. If that has gone or lost its podCIDR, it returns
 // the last good one, if any, beside the error.
-func (d *daemon) findSelf(view cluster.View) (*cluster.Node, error) {
+func (d *daemon) findSelf(view cluster.View) (*plan.Node, error) {
 	self := view.Node(d.name)
 	if self == nil {
 		where := "the cluster"
@@ -120,12 +121,12 @@ func (d *daemon) withhold(err error) {
 	case errors.Is(err, plan.ErrNoPodCIDR):
 		advice = "Run kube-controller-manager with --allocate-node-cidrs and --cluster-cidr, or give this daemon --pod-cidr"
 	}
-	d.withheld = !d.report(health.PodCIDR, err, unready, advice)
+	d.withheld = !d.report(status.PodCIDR, err, unready, advice)
 }
 
 // keptMACs returns the tunnel MACs that peers know, unless they were derived
 // from a podCIDR that may now go to another node.
-func (d *daemon) keptMACs(self *cluster.Node) (macs [2]cluster.MAC) {
+func (d *daemon) keptMACs(self *plan.Node) (macs [2]inet.MAC) {
 	ranges, _ := plan.OwnRanges(d.cfg, self)
 	switch published := self.Offer; {
 	case self.Listed:
@@ -145,7 +146,7 @@ func (d *daemon) carriesPods(a *netlink.LinkAttrs) bool {
 func (d *daemon) reportSource(view cluster.View) {
 	err := view.Err
 	if d.client == nil {
-		d.report(health.NodeList, err, degraded, "The last good list stays in force until the file is corrected")
+		d.report(status.NodeList, err, degraded, "The last good list stays in force until the file is corrected")
 		return
 	}
 	var refused error
@@ -154,8 +155,8 @@ func (d *daemon) reportSource(view cluster.View) {
 	} else if err == nil && !view.Synced {
 		return // the first answer is on its way
 	}
-	d.report(health.Credentials, refused, unready, rbacAdvice)
-	d.report(health.NodeList, err, severity(!view.Synced),
+	d.report(status.Credentials, refused, unready, rbacAdvice)
+	d.report(status.NodeList, err, severity(!view.Synced),
 		"Running pods are not affected, but changes to Nodes are missed. Check the API server, or give --kube-api-url if its Service address needs the pod network")
 }
 

@@ -9,8 +9,8 @@ import (
 	"strings"
 	"time"
 
-	"k3snet.io/k3snet/daemon/internal/cluster"
-	"k3snet.io/k3snet/daemon/internal/health"
+	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/daemon/internal/version"
 	"k3snet.io/k3snet/pkg/podnet"
 )
@@ -19,11 +19,11 @@ import (
 const stuckAfter = 5 * time.Minute
 
 func (d *daemon) listen(ctx context.Context) error {
-	return health.Listen(ctx,
-		health.Endpoint{Name: "health", Listener: d.cfg.Health, Handlers: map[string]http.Handler{
+	return status.Listen(ctx,
+		status.Endpoint{Name: "health", Listener: d.cfg.Health, Handlers: map[string]http.Handler{
 			"/livez": http.HandlerFunc(d.livez), "/readyz": http.HandlerFunc(d.readyz), "/healthz": http.HandlerFunc(d.healthz),
 		}},
-		health.Endpoint{Name: "metrics", Listener: d.cfg.Metrics, Handlers: map[string]http.Handler{"/metrics": d.metrics.handler}},
+		status.Endpoint{Name: "metrics", Listener: d.cfg.Metrics, Handlers: map[string]http.Handler{"/metrics": d.metrics.handler}},
 	)
 }
 
@@ -83,44 +83,44 @@ func (d *daemon) healthz(w http.ResponseWriter, r *http.Request) {
 	answer(w, d.faults(false))
 }
 
-func (d *daemon) status() *health.Status {
+func (d *daemon) status() *status.Status {
 	s, cfg := d.shown.Load(), d.cfg
-	status := &health.Status{
+	st := &status.Status{
 		Version: version.String(), Ready: len(d.faults(true)) == 0, Conditions: d.conditions.List(), Repairs: d.repairs.counts(),
-		Peers: []health.Peer{}, Pods: []podnet.Pod{}, Addresses: []health.Range{}, Drops: map[string]uint64{}, RefusedSources: []netip.Addr{},
-		Node: health.Node{
+		Peers: []status.Peer{}, Pods: []podnet.Pod{}, Addresses: []status.Range{}, Drops: map[string]uint64{}, RefusedSources: []netip.Addr{},
+		Node: status.Self{
 			Name: s.name, Mode: string(cfg.Mode), Backend: string(cfg.Backend), AcceptForward: cfg.Firewall.AcceptForward,
-			Bridge: cfg.Bridge, CNIBinDir: cfg.CNI.BinDir, CNIConfDir: cfg.CNI.ConfDir, Tunnels: []health.Tunnel{},
+			Bridge: cfg.Bridge, CNIBinDir: cfg.CNI.BinDir, CNIConfDir: cfg.CNI.ConfDir, Tunnels: []status.Tunnel{},
 			Addresses: []netip.Addr{}, PublicAddresses: []netip.Addr{}, PodCIDRs: []netip.Prefix{},
 		},
 	}
-	p, node := s.plan, &status.Node
+	p, node := s.plan, &st.Node
 	if p == nil {
-		return status
+		return st
 	}
 	node.Firewall, node.Interface, node.MTU = string(d.firewall.Mode()), p.Uplink.Link().Name, p.MTU
 	node.Addresses, node.PublicAddresses, node.PodCIDRs, node.WireGuardKey = p.Offer.Local.List(), p.Offer.Public.List(), p.PodCIDRs, p.Offer.WireGuardKey
 	for _, t := range p.Tunnels {
 		if dev, ok := s.devices[t.Name]; ok {
-			node.Tunnels = append(node.Tunnels, health.Tunnel{
-				Name: dev.Name, Path: string(t.Path), Port: t.Port, VNI: t.VNI, MTU: t.MTU, Userspace: s.userspace && t.Path == cluster.WireGuard,
+			node.Tunnels = append(node.Tunnels, status.Tunnel{
+				Name: dev.Name, Path: string(t.Path), Port: t.Port, VNI: t.VNI, MTU: t.MTU, Userspace: s.userspace && t.Path == plan.WireGuard,
 			})
 		}
 	}
-	status.FastPath = d.accelerator.status()
+	st.FastPath = d.accelerator.status()
 	for i := range p.Peers {
-		status.Peers = append(status.Peers, d.describePeer(s, &p.Peers[i]))
+		st.Peers = append(st.Peers, d.describePeer(s, &p.Peers[i]))
 	}
 	// What cannot be read is left out; a condition tells why.
 	pods, _ := podnet.List()
-	status.Pods = append(status.Pods, pods...)
+	st.Pods = append(st.Pods, pods...)
 	usage, _ := podnet.Usage(s.podNode)
 	for _, u := range usage {
-		status.Addresses = append(status.Addresses, health.Range{PodCIDR: u.CIDR, Used: u.Used, Free: u.Free})
+		st.Addresses = append(st.Addresses, status.Range{PodCIDR: u.CIDR, Used: u.Used, Free: u.Free})
 	}
 	if drops, err := d.firewall.Drops(); err == nil {
-		status.Drops = drops
+		st.Drops = drops
 	}
-	status.RefusedSources = append(status.RefusedSources, d.firewall.Refused()...)
-	return status
+	st.RefusedSources = append(st.RefusedSources, d.firewall.Refused()...)
+	return st
 }

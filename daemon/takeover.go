@@ -12,14 +12,14 @@ import (
 	"time"
 
 	"k3snet.io/k3snet/daemon/internal/cluster"
-	"k3snet.io/k3snet/daemon/internal/firewall"
-	"k3snet.io/k3snet/daemon/internal/health"
+	"k3snet.io/k3snet/daemon/internal/dataplane/firewall"
 	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/nodefiles"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/probe"
+	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/daemon/internal/takeover"
-	"k3snet.io/k3snet/daemon/internal/underlay"
+	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/pkg/config"
 	"k3snet.io/k3snet/pkg/podnet"
 )
@@ -34,7 +34,7 @@ const (
 // handover is the loop's part in changing hands with flannel. It only saves
 // work: a new daemon finds all of it again on the node and its Node.
 type handover struct {
-	self *cluster.Node
+	self *plan.Node
 	// request is the label's, which the answer follows.
 	request  takeover.Request
 	badLabel error
@@ -94,7 +94,7 @@ func (d *daemon) admit(in plan.Input) bool {
 	}
 	found, err := node.Find(in.Self)
 	if err != nil {
-		return d.step(replan, health.Takeover, fmt.Errorf("looking for flannel's state: %w", err), unready, "")
+		return d.step(replan, status.Takeover, fmt.Errorf("looking for flannel's state: %w", err), unready, "")
 	}
 	signs := found.Signs
 	h.inForce = found.InForce
@@ -104,11 +104,11 @@ func (d *daemon) admit(in plan.Input) bool {
 		if err == nil {
 			err = errors.Join(node.Mismatch(in.Self, &p.Offer), node.PodMismatch(p.PodCIDRs))
 		}
-		if !d.mayTake("found: "+strings.Join(signs, ", "), err) || !d.step(replan, health.Takeover, node.Adopt(in.Self), unready, "") {
+		if !d.mayTake("found: "+strings.Join(signs, ", "), err) || !d.step(replan, status.Takeover, node.Adopt(in.Self), unready, "") {
 			return false
 		}
 		slog.Info("taking over from flannel", "found", signs)
-	case !found.Served && !d.taking() && slices.ContainsFunc(in.Nodes, func(n *cluster.Node) bool { return n.Offer != nil && n.Offer.Flannel }):
+	case !found.Served && !d.taking() && slices.ContainsFunc(in.Nodes, func(n *plan.Node) bool { return n.Offer != nil && n.Offer.Flannel }):
 		// A plan that cannot be made is reported in the ordinary way.
 		if p, err := d.trialPlan(in); err == nil {
 			if err := takeover.Stranded(in.Self, in.Nodes, &p.Offer); err != nil {
@@ -117,18 +117,18 @@ func (d *daemon) admit(in plan.Input) bool {
 		}
 	}
 	if h.adopted, err = node.Adopted(); err != nil {
-		return d.step(replan, health.Takeover, err, unready, "")
+		return d.step(replan, status.Takeover, err, unready, "")
 	}
 	h.cleared = len(signs) == 0 && (h.stage == takeover.Done || h.request != takeover.Take)
 	h.admitted, h.held = true, false
 	d.ready.Store(false)
-	d.conditions.Clear(health.Takeover)
+	d.conditions.Clear(status.Takeover)
 	return true
 }
 
 // trialPlan is the plan without its WireGuard key, which would be written.
 func (d *daemon) trialPlan(in plan.Input) (p *plan.Plan, err error) {
-	if in.Uplink, err = underlay.Select(d.host, d.cfg.Node, in.Self, ""); err != nil {
+	if in.Uplink, err = plan.SelectUplink(d.host, d.cfg.Node, in.Self, ""); err != nil {
 		return nil, err
 	}
 	return plan.Make(in)
@@ -151,7 +151,7 @@ func (d *daemon) mayTake(evidence string, err error) bool {
 		if err != nil {
 			err = fmt.Errorf("refusing to take over from flannel: %w", err)
 		}
-		return d.report(health.Takeover, err, unready, "Nothing was changed")
+		return d.report(status.Takeover, err, unready, "Nothing was changed")
 	}
 	advice := fmt.Sprintf("Run k3snet-daemon migrate; or stop flannel and then run: kubectl label node %s %s=true --overwrite", d.name, takeover.Key)
 	if d.client == nil {
@@ -159,7 +159,7 @@ func (d *daemon) mayTake(evidence string, err error) bool {
 	}
 	found := fmt.Errorf("this node is flannel's, so k3snet waits and changes nothing (%s)", evidence)
 	// While flannel's plugin starts the pods, a rollout has nothing to wait for.
-	d.report(health.Takeover, errors.Join(found, err, h.badLabel), severity(h.inForce), advice)
+	d.report(status.Takeover, errors.Join(found, err, h.badLabel), severity(h.inForce), advice)
 	if !d.ready.Load() {
 		d.becomeReady()
 	}
@@ -171,15 +171,15 @@ func (d *daemon) finishTakeover() {
 	h := &d.handover
 	if !d.taking() {
 		h.stage, h.detail = takeover.Done, "" // for a check
-		d.report(health.Takeover, h.badLabel, degraded, "")
+		d.report(status.Takeover, h.badLabel, degraded, "")
 		return
 	}
 	if h.cleared && (h.stage == takeover.Done || h.request != takeover.Take) {
 		return
 	}
 	h.stage = takeover.Working
-	blocking := func(c health.Condition) bool {
-		return c.Name != health.Takeover && (c.Unready || c.Name == health.ForwardAccept)
+	blocking := func(c status.Condition) bool {
+		return c.Name != status.Takeover && (c.Unready || c.Name == status.ForwardAccept)
 	}
 	faults := d.conditions.Faults(false)
 	if i := slices.IndexFunc(faults, blocking); i >= 0 {
@@ -192,7 +192,7 @@ func (d *daemon) finishTakeover() {
 	}
 	if !h.cleared {
 		err := d.flannelNode().Clear(d.plan)
-		if !d.step(checkFiles, health.Takeover, err, degraded, "Pod traffic goes on. The daemon keeps trying") {
+		if !d.step(checkFiles, status.Takeover, err, degraded, "Pod traffic goes on. The daemon keeps trying") {
 			h.detail = err.Error()
 			return
 		}
@@ -214,10 +214,10 @@ func (d *daemon) finishTakeover() {
 // unproven says for which family no peer has answered over the pods' path. A
 // peer whose own address does not answer either proves nothing.
 func (d *daemon) unproven() string {
-	for _, f := range cluster.Families {
+	for _, f := range inet.Families {
 		var why string
 		for _, peer := range d.plan.Peers {
-			i := slices.IndexFunc(peer.Hops, func(h plan.Hop) bool { return cluster.FamilyOf(h.CIDR.Addr()) == f && h.Path != cluster.External })
+			i := slices.IndexFunc(peer.Hops, func(h plan.Hop) bool { return inet.FamilyOf(h.CIDR.Addr()) == f && h.Path != plan.External })
 			if i < 0 {
 				continue
 			}
@@ -262,7 +262,7 @@ func (d *daemon) handBack() {
 		if !h.released {
 			h.stage = takeover.Working
 		}
-		d.step(checkFiles, health.Takeover, fmt.Errorf("handing the node back to flannel: %w", err), unready, "")
+		d.step(checkFiles, status.Takeover, fmt.Errorf("handing the node back to flannel: %w", err), unready, "")
 		return
 	}
 	message, advice := "the node is flannel's again", "Remove the label "+takeover.Key
@@ -270,7 +270,7 @@ func (d *daemon) handBack() {
 		message, advice = "the node is released to flannel and follows no change of the cluster", "Start flannel on it"
 		d.pollHandover()
 	}
-	d.report(health.Takeover, problem(message), degraded, advice)
+	d.report(status.Takeover, problem(message), degraded, advice)
 }
 
 // standDown stops serving the node. The kernel's state stays.
@@ -287,7 +287,7 @@ func (d *daemon) standDown() {
 	d.shown.Store(&snapshot{name: d.name, released: true})
 	d.accelerator.poke()
 	for _, c := range d.conditions.Faults(false) {
-		if c.Name != health.NodeList && c.Name != health.Credentials {
+		if c.Name != status.NodeList && c.Name != status.Credentials {
 			d.conditions.Clear(c.Name)
 		}
 	}

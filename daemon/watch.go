@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"k3snet.io/k3snet/daemon/internal/firewall"
+	"k3snet.io/k3snet/daemon/internal/dataplane/firewall"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/rtnl"
 )

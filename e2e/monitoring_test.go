@@ -62,7 +62,7 @@ func TestMonitoringIsDocumented(t *testing.T) {
 	each(`(\b(?:state|kind)="[a-z-]+")`, alerts, "", "", metrics, "the daemon")
 	each(`# TYPE (k3snet_\w+)`, metrics, "`", "`", page, "docs/monitoring.md")
 	each(`alert: (\w+)`, alerts, "`", "`", page, "docs/monitoring.md")
-	each(`(?m)^\t\w+ = "(\w+)"$`, read("daemon/internal/health/conditions.go"), "`", "`", page, "docs/monitoring.md")
+	each(`(?m)^\t\w+ = "(\w+)"$`, read("daemon/internal/status/conditions.go"), "`", "`", page, "docs/monitoring.md")
 
 	var d diagnosis
 	got, _ := n.Command("doctor", "-o", "json")

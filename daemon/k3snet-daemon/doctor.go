@@ -10,8 +10,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"k3snet.io/k3snet/daemon/internal/doctor"
-	"k3snet.io/k3snet/daemon/internal/health"
+	"k3snet.io/k3snet/daemon/internal/cli/doctor"
+	"k3snet.io/k3snet/daemon/internal/status"
 )
 
 // errReported exits 1 with no further word.
@@ -49,7 +49,7 @@ func statusCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "status", Short: "Show this node, its peers and its pods", Args: noArgs}
 	format := outputFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		status, err := health.Fetch(cmd.Context())
+		status, err := status.Fetch(cmd.Context())
 		switch {
 		case errors.Is(err, fs.ErrPermission):
 			return fmt.Errorf("%w; run this as root", err)

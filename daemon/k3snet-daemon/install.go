@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"k3snet.io/k3snet/daemon/internal/install"
+	"k3snet.io/k3snet/daemon/internal/cli/install"
 	"k3snet.io/k3snet/pkg/config"
 )
 

@@ -54,7 +54,7 @@ func routesCommand() *cobra.Command {
 	return cmd
 }
 
-func listNodes(ctx context.Context, cfg *config.Config) ([]*cluster.Node, error) {
+func listNodes(ctx context.Context, cfg *config.Config) ([]*plan.Node, error) {
 	store := cluster.NewStore(func() {})
 	load := cluster.NewFile(cfg.Node.NodesFile, store, "").Load
 	if cfg.Node.NodesFile == "" {

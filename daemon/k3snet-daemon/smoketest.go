@@ -6,8 +6,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"k3snet.io/k3snet/daemon/internal/cli/smoke"
 	"k3snet.io/k3snet/daemon/internal/kube"
-	"k3snet.io/k3snet/daemon/internal/smoke"
 )
 
 func smokeTestCommand() *cobra.Command {

@@ -5,7 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"k3snet.io/k3snet/daemon/internal/uninstall"
+	"k3snet.io/k3snet/daemon/internal/cli/uninstall"
 )
 
 func uninstallCommand() *cobra.Command {

@@ -3,7 +3,7 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"k3snet.io/k3snet/daemon/internal/fleet"
+	"k3snet.io/k3snet/daemon/internal/cli/fleet"
 )
 
 func uninstallClusterCommand() *cobra.Command {

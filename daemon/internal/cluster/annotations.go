@@ -9,6 +9,9 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+
+	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/internal/inet"
 )
 
 const (
@@ -25,8 +28,6 @@ const TakeoverKey = "k3snet.io/takeover"
 // Limits on what a Node may publish.
 const (
 	maxAnnotation = 4096
-	// MaxOnLink bounds Offer.OnLink.
-	MaxOnLink = 16
 )
 
 // flannel's annotation names, after the prefix and by family.
@@ -43,14 +44,14 @@ const (
 )
 
 // flannelPaths maps flannel's backend types; alloc publishes an empty one.
-var flannelPaths = map[string][]Path{"vxlan": {VXLAN}, "host-gw": {Direct}, "wireguard": {WireGuard}, "": {External}}
+var flannelPaths = map[string][]plan.Path{"vxlan": {plan.VXLAN}, "host-gw": {plan.Direct}, "wireguard": {plan.WireGuard}, "": {plan.External}}
 
 // AnnotationKeys lists every annotation that the daemon writes.
 func AnnotationKeys(prefix string) []string {
 	return []string{
 		prefix + managerKey, prefix + backendKey,
-		prefix + publicKeys[IPv4], prefix + publicKeys[IPv6],
-		prefix + dataKeys[IPv4], prefix + dataKeys[IPv6],
+		prefix + publicKeys[inet.IPv4], prefix + publicKeys[inet.IPv6],
+		prefix + dataKeys[inet.IPv4], prefix + dataKeys[inet.IPv6],
 		NodeAnnotation,
 	}
 }
@@ -62,7 +63,7 @@ type nodeAnnotation struct {
 	// BackendType repeats flannel's annotation. If they differ, flannel has
 	// taken the node back and this annotation is stale.
 	BackendType string         `json:"backendType"`
-	Paths       []Path         `json:"paths"`
+	Paths       []plan.Path    `json:"paths"`
 	Addresses   []netip.Addr   `json:"addresses,omitempty"`
 	OnLink      []netip.Prefix `json:"onLink,omitempty"`
 	MTU         int            `json:"mtu,omitempty"`
@@ -75,16 +76,16 @@ type nodeAnnotation struct {
 	WireGuardPort uint16 `json:"wireguardPort,omitempty"`
 }
 
-// Annotations renders o. Those of AnnotationKeys that it lacks must not exist.
-func (o *Offer) Annotations(prefix string) map[string]string {
+// offerAnnotations renders o. Those of AnnotationKeys that it lacks must not exist.
+func offerAnnotations(o *plan.Offer, prefix string) map[string]string {
 	out := map[string]string{prefix + managerKey: "true", prefix + backendKey: o.BackendType}
 	ours := nodeAnnotation{
 		Version: 1, BackendType: o.BackendType, Paths: o.Paths, Addresses: o.Local.List(),
 		OnLink: o.OnLink, MTU: o.MTU, PodCIDRs: o.PodCIDRs, VNI: o.VNI, VXLANPort: o.VXLANPort,
-		WireGuardPort: uint16(o.WireGuardPorts[IPv4]),
+		WireGuardPort: uint16(o.WireGuardPorts[inet.IPv4]),
 	}
-	for _, f := range Families {
-		if o.BackendType != "vxlan" && o.Accepts(VXLAN) {
+	for _, f := range inet.Families {
+		if o.BackendType != "vxlan" && o.Accepts(plan.VXLAN) {
 			ours.MACs = append(ours.MACs, o.MACs[f].String())
 		}
 		if !o.Public[f].IsValid() {
@@ -107,7 +108,7 @@ func (o *Offer) Annotations(prefix string) map[string]string {
 }
 
 // parseOffer returns nil if the Node has published nothing.
-func parseOffer(annotations map[string]string, prefix string) (*Offer, error) {
+func parseOffer(annotations map[string]string, prefix string) (*plan.Offer, error) {
 	if annotations[prefix+managerKey] != "true" {
 		return nil, nil
 	}
@@ -116,9 +117,9 @@ func parseOffer(annotations map[string]string, prefix string) (*Offer, error) {
 			return nil, fmt.Errorf("annotation %s is over %d bytes", key, maxAnnotation)
 		}
 	}
-	o := &Offer{BackendType: annotations[prefix+backendKey], Flannel: true}
+	o := &plan.Offer{BackendType: annotations[prefix+backendKey], Flannel: true}
 	o.Paths = flannelPaths[o.BackendType]
-	for _, f := range Families {
+	for _, f := range inet.Families {
 		var err error
 		if o.Public[f], err = parseAddress(annotations[prefix+publicKeys[f]], f); err != nil {
 			return nil, fmt.Errorf("annotation %s: %w", prefix+publicKeys[f], err)
@@ -126,26 +127,26 @@ func parseOffer(annotations map[string]string, prefix string) (*Offer, error) {
 		if !o.Public[f].IsValid() {
 			continue
 		}
-		if err := o.readBackendData(annotations[prefix+dataKeys[f]], f); err != nil {
+		if err := readBackendData(o, annotations[prefix+dataKeys[f]], f); err != nil {
 			return nil, fmt.Errorf("annotation %s: %w", prefix+dataKeys[f], err)
 		}
 	}
 	o.Local = o.Public
 	if text, ok := annotations[NodeAnnotation]; ok {
-		if err := o.readOurs(text); err != nil {
+		if err := readOurs(o, text); err != nil {
 			return nil, fmt.Errorf("annotation %s: %w", NodeAnnotation, err)
 		}
 	}
 	switch {
 	case len(o.Paths) == 0:
 		return nil, fmt.Errorf("annotation %s: k3snet has no backend %.40q", prefix+backendKey, o.BackendType)
-	case o.Public == Pair{}:
-		return nil, fmt.Errorf("annotation %s is missing", prefix+publicKeys[IPv4])
+	case o.Public == inet.Pair{}:
+		return nil, fmt.Errorf("annotation %s is missing", prefix+publicKeys[inet.IPv4])
 	}
 	return o, nil
 }
 
-func (o *Offer) readBackendData(text string, f Family) (err error) {
+func readBackendData(o *plan.Offer, text string, f inet.Family) (err error) {
 	if o.BackendType != "vxlan" && o.BackendType != "wireguard" {
 		return nil
 	}
@@ -174,7 +175,7 @@ func (o *Offer) readBackendData(text string, f Family) (err error) {
 	return nil
 }
 
-func (o *Offer) readOurs(text string) error {
+func readOurs(o *plan.Offer, text string) error {
 	var ours nodeAnnotation
 	if err := json.Unmarshal([]byte(text), &ours); err != nil {
 		return err
@@ -184,7 +185,7 @@ func (o *Offer) readOurs(text string) error {
 		return nil
 	case len(ours.Paths) == 0:
 		return errors.New("it lists no path")
-	case len(ours.OnLink) > MaxOnLink || len(ours.PodCIDRs) > 2 || len(ours.MACs) > 2:
+	case len(ours.OnLink) > plan.MaxOnLink || len(ours.PodCIDRs) > 2 || len(ours.MACs) > 2:
 		return errors.New("a list is too long")
 	case ours.MTU != 0 && (ours.MTU < 576 || ours.MTU > 1<<17):
 		return fmt.Errorf("%d is not a usable MTU", ours.MTU)
@@ -195,7 +196,7 @@ func (o *Offer) readOurs(text string) error {
 	}
 	o.Flannel = false
 	o.Paths, o.OnLink, o.MTU, o.PodCIDRs = ours.Paths, ours.OnLink, ours.MTU, ours.PodCIDRs
-	o.Local, o.VXLANPort = PairOf(ours.Addresses...), ours.VXLANPort
+	o.Local, o.VXLANPort = inet.PairOf(ours.Addresses...), ours.VXLANPort
 	o.WireGuardPorts = [2]int{int(ours.WireGuardPort), int(ours.WireGuardPort)}
 	if o.BackendType != "vxlan" {
 		o.VNI = ours.VNI
@@ -207,9 +208,9 @@ func (o *Offer) readOurs(text string) error {
 }
 
 // readOperator takes the annotations that an operator sets on our Node.
-func (own *Own) readOperator(prefix string) {
-	read := func(keys [2]string, into *Pair) {
-		for _, f := range Families {
+func readOperator(own *plan.Own, prefix string) {
+	read := func(keys [2]string, into *inet.Pair) {
+		for _, f := range inet.Families {
 			var err error
 			if into[f], err = parseAddress(own.Annotations[prefix+keys[f]], f); err != nil {
 				own.Problem = fmt.Sprintf("annotation %s: %v", prefix+keys[f], err)
@@ -221,13 +222,13 @@ func (own *Own) readOperator(prefix string) {
 }
 
 // parseAddress reads flannel's two spellings of "none" as the zero Addr.
-func parseAddress(text string, f Family) (netip.Addr, error) {
+func parseAddress(text string, f inet.Family) (netip.Addr, error) {
 	text = strings.TrimSpace(text)
 	a, err := netip.ParseAddr(text)
 	if text == "" || a.IsUnspecified() {
 		return netip.Addr{}, nil
 	}
-	if err != nil || FamilyOf(a) != f || !usable(a) {
+	if err != nil || inet.FamilyOf(a) != f || !usable(a) {
 		return netip.Addr{}, fmt.Errorf("%.50q is not a unicast %s address", text, f)
 	}
 	return a, nil
@@ -237,10 +238,10 @@ func usable(a netip.Addr) bool {
 	return (a.IsGlobalUnicast() || a.Is4() && a.IsLinkLocalUnicast()) && a.Zone() == "" && !a.Is4In6()
 }
 
-func parseMAC(text string) (MAC, error) {
+func parseMAC(text string) (inet.MAC, error) {
 	hw, err := net.ParseMAC(text)
-	if err != nil || len(hw) != 6 || hw[0]&1 != 0 || MAC(hw) == (MAC{}) {
-		return MAC{}, fmt.Errorf("VtepMAC %.30q is not a unicast MAC address", text)
+	if err != nil || len(hw) != 6 || hw[0]&1 != 0 || inet.MAC(hw) == (inet.MAC{}) {
+		return inet.MAC{}, fmt.Errorf("VtepMAC %.30q is not a unicast MAC address", text)
 	}
-	return MAC(hw), nil
+	return inet.MAC(hw), nil
 }

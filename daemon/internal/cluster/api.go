@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"k3snet.io/k3snet/daemon/internal/kube"
+	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/pkg/config"
 )
 
@@ -156,7 +157,7 @@ const (
 	statusCode     = 6
 )
 
-func (a *API) readList(r *bufio.Reader) (nodes map[string]*Node, version string, err error) {
+func (a *API) readList(r *bufio.Reader) (nodes map[string]*plan.Node, version string, err error) {
 	if magic, err := a.read(r, 4); err != nil || string(magic) != envelopeMagic {
 		return nil, "", errors.Join(errMalformed, err)
 	}
@@ -174,7 +175,7 @@ func (a *API) readList(r *bufio.Reader) (nodes map[string]*Node, version string,
 			return nil, "", err
 		}
 	}
-	nodes = map[string]*Node{}
+	nodes = map[string]*plan.Node{}
 	for left > 0 {
 		num, size, header, err := readHeader(r)
 		if err != nil {
@@ -230,12 +231,12 @@ func (a *API) read(r io.Reader, size uint64) (message, error) {
 }
 
 // decode returns the stored Node if nothing that we use has changed.
-func (a *API) decode(encoded message) (n *Node, changed bool, err error) {
+func (a *API) decode(encoded message) (n *plan.Node, changed bool, err error) {
 	digest, err := a.decoder.scan(encoded)
 	if err != nil {
 		return nil, false, err
 	}
-	if old := a.store.get(string(a.decoder.raw.name)); old != nil && old.digest == digest {
+	if old := a.store.get(string(a.decoder.raw.name)); old != nil && old.Digest == digest {
 		return old, false, nil
 	}
 	return a.decoder.build(digest), true, nil

@@ -14,6 +14,9 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+
+	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/internal/inet"
 )
 
 const prefix = "flannel.alpha.coreos.com/"
@@ -22,14 +25,14 @@ var (
 	addr4, addr6 = netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("fd00::1")
 	podCIDR      = netip.MustParsePrefix("10.42.1.0/24")
 	wgKey        = strings.Repeat("A", 43) + "="
-	comparing    = cmp.Options{cmpopts.EquateComparable(netip.Addr{}, netip.Prefix{}), cmpopts.IgnoreUnexported(Node{})}
+	comparing    = cmp.Options{cmpopts.EquateComparable(netip.Addr{}, netip.Prefix{}), cmpopts.IgnoreUnexported(plan.Node{})}
 )
 
-func vxlanOffer() *Offer {
-	return &Offer{
-		Paths: []Path{VXLAN, Direct}, BackendType: "vxlan", Public: Pair{addr4, addr6}, Local: Pair{addr4, addr6}, MTU: 1500,
+func vxlanOffer() *plan.Offer {
+	return &plan.Offer{
+		Paths: []plan.Path{plan.VXLAN, plan.Direct}, BackendType: "vxlan", Public: inet.Pair{addr4, addr6}, Local: inet.Pair{addr4, addr6}, MTU: 1500,
 		OnLink: []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24")}, PodCIDRs: []netip.Prefix{podCIDR},
-		VNI: 1, VXLANPort: 8472, MACs: [2]MAC{{2, 0, 0, 0, 0, 4}, {2, 0, 0, 0, 0, 6}},
+		VNI: 1, VXLANPort: 8472, MACs: [2]inet.MAC{{2, 0, 0, 0, 0, 4}, {2, 0, 0, 0, 0, 6}},
 	}
 }
 
@@ -37,7 +40,7 @@ func object1() *corev1.Node {
 	return &corev1.Node{
 		ObjectMeta: metav1.ObjectMeta{
 			Name: "n1", UID: "u1", ResourceVersion: "5", CreationTimestamp: metav1.Unix(1000, 0),
-			Labels: map[string]string{"k3snet.io/takeover": "", "other": "x"}, Annotations: vxlanOffer().Annotations(prefix),
+			Labels: map[string]string{"k3snet.io/takeover": "", "other": "x"}, Annotations: offerAnnotations(vxlanOffer(), prefix),
 		},
 		Spec: corev1.NodeSpec{PodCIDR: podCIDR.String()},
 		Status: corev1.NodeStatus{
@@ -56,7 +59,7 @@ func encode(t testing.TB, m interface{ Marshal() ([]byte, error) }) []byte {
 	return data
 }
 
-func decode(t *testing.T, o *corev1.Node) *Node {
+func decode(t *testing.T, o *corev1.Node) *plan.Node {
 	d := decoder{self: "n1", prefix: prefix}
 	digest, err := d.scan(encode(t, o))
 	if err != nil {
@@ -68,10 +71,10 @@ func decode(t *testing.T, o *corev1.Node) *Node {
 func TestDecodesWhatKubernetesEncodes(t *testing.T) {
 	o := object1()
 	o.DeletionTimestamp = new(metav1.Unix(2000, 0))
-	want := &Node{
+	want := &plan.Node{
 		Name: "n1", UID: "u1", Created: 1000, Deleting: true, PodCIDRs: []netip.Prefix{podCIDR},
 		Internal: []netip.Addr{addr4}, External: []netip.Addr{addr6}, Offer: vxlanOffer(),
-		Own: &Own{Annotations: o.Annotations, Labels: map[string]string{"k3snet.io/takeover": ""}, Unavailable: "False", Reason: ReasonUp},
+		Own: &plan.Own{Annotations: o.Annotations, Labels: map[string]string{"k3snet.io/takeover": ""}, Unavailable: "False", Reason: ReasonUp},
 	}
 	if diff := cmp.Diff(want, decode(t, o), comparing); diff != "" {
 		t.Error(diff)
@@ -129,7 +132,7 @@ func TestStoredAnnotations(t *testing.T) {
 		NodeAnnotation: `{"version":1,"backendType":"vxlan","paths":["vxlan","direct"],"addresses":["192.0.2.1","fd00::1"],` +
 			`"onLink":["192.0.2.0/24"],"mtu":1500,"podCIDRs":["10.42.1.0/24"],"vni":1,"vxlanPort":8472}`,
 	}
-	if diff := cmp.Diff(stored, vxlanOffer().Annotations(prefix)); diff != "" {
+	if diff := cmp.Diff(stored, offerAnnotations(vxlanOffer(), prefix)); diff != "" {
 		t.Error(diff)
 	}
 	stored[NodeAnnotation] = strings.Replace(stored[NodeAnnotation], `"version":1`, `"version":2,"later":true`, 1)
@@ -138,9 +141,9 @@ func TestStoredAnnotations(t *testing.T) {
 	}
 
 	preferred := vxlanOffer()
-	preferred.Paths, preferred.BackendType = []Path{WireGuard, VXLAN}, "wireguard"
+	preferred.Paths, preferred.BackendType = []plan.Path{plan.WireGuard, plan.VXLAN}, "wireguard"
 	preferred.WireGuardKey, preferred.WireGuardPorts = wgKey, [2]int{51820, 51820}
-	if got, err := parseOffer(preferred.Annotations(prefix), prefix); err != nil || !cmp.Equal(got, preferred, comparing) {
+	if got, err := parseOffer(offerAnnotations(preferred, prefix), prefix); err != nil || !cmp.Equal(got, preferred, comparing) {
 		t.Errorf("WireGuard beside VXLAN reads as %+v, %v", got, err)
 	}
 }
@@ -149,9 +152,9 @@ func TestFlannelsOwnAnnotations(t *testing.T) {
 	// IPv6-only host-gw, on a node that once ran k3snet with VXLAN.
 	got, err := parseOffer(map[string]string{
 		prefix + "kube-subnet-manager": "true", prefix + "backend-type": "host-gw", prefix + "public-ip": "0.0.0.0",
-		prefix + "backend-data": "null", prefix + "public-ipv6": "fd00::1", NodeAnnotation: vxlanOffer().Annotations(prefix)[NodeAnnotation],
+		prefix + "backend-data": "null", prefix + "public-ipv6": "fd00::1", NodeAnnotation: offerAnnotations(vxlanOffer(), prefix)[NodeAnnotation],
 	}, prefix)
-	want := &Offer{Paths: []Path{Direct}, BackendType: "host-gw", Flannel: true, Public: Pair{IPv6: addr6}, Local: Pair{IPv6: addr6}}
+	want := &plan.Offer{Paths: []plan.Path{plan.Direct}, BackendType: "host-gw", Flannel: true, Public: inet.Pair{inet.IPv6: addr6}, Local: inet.Pair{inet.IPv6: addr6}}
 	if diff := cmp.Diff(want, got, comparing); err != nil || diff != "" {
 		t.Error(diff, err)
 	}
@@ -163,7 +166,7 @@ func TestChangeOfOneFamilyReachesFlannel(t *testing.T) {
 		t.Fatalf("nothing differs, but the patch has %v", patch.Describe())
 	}
 	for _, next := range []string{"192.0.2.7", "192.0.2.8"} {
-		offer.Public[IPv4] = netip.MustParseAddr(next)
+		offer.Public[inet.IPv4] = netip.MustParseAddr(next)
 		before := maps.Clone(o.Annotations)
 		for key, value := range Publish(decode(t, o), offer, prefix, true).annotations {
 			o.Annotations[key] = *value

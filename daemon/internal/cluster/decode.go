@@ -9,6 +9,8 @@ import (
 	"slices"
 
 	"google.golang.org/protobuf/encoding/protowire"
+
+	"k3snet.io/k3snet/daemon/internal/plan"
 )
 
 // A Node is mostly its list of images, and is sent again on every status
@@ -155,9 +157,9 @@ func (d *decoder) scan(node message) (uint64, error) {
 }
 
 // build turns the last scan into a Node.
-func (d *decoder) build(digest uint64) *Node {
+func (d *decoder) build(digest uint64) *plan.Node {
 	r := &d.raw
-	n := &Node{Name: string(r.name), UID: string(r.uid), Created: r.created.varint(1), Deleting: r.deleting, digest: digest}
+	n := &plan.Node{Name: string(r.name), UID: string(r.uid), Created: r.created.varint(1), Deleting: r.deleting, Digest: digest}
 	if len(r.podCIDRs) == 0 && len(r.podCIDR) > 0 {
 		r.podCIDRs = append(r.podCIDRs, r.podCIDR)
 	}
@@ -188,13 +190,13 @@ func (d *decoder) build(digest uint64) *Node {
 		n.Junk = err.Error()
 	}
 	if n.Name == d.self {
-		n.Own = &Own{
+		n.Own = &plan.Own{
 			Annotations: annotations,
 			Labels:      stringMap(r.labels),
 			Unavailable: string(r.condition.field(conditionStatus)),
 			Reason:      string(r.condition.field(conditionReason)),
 		}
-		n.Own.readOperator(d.prefix)
+		readOperator(n.Own, d.prefix)
 	}
 	return n
 }

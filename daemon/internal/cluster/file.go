@@ -6,7 +6,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"k3snet.io/k3snet/daemon/internal/nodesfile"
+	"k3snet.io/k3snet/daemon/internal/cluster/nodesfile"
+	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/internal/inet"
 )
 
 // filePoll is how often the nodes file is looked at. Polling follows every way
@@ -47,17 +49,17 @@ func (f *File) Load(context.Context) error {
 	if err != nil {
 		return err
 	}
-	nodes := make(map[string]*Node, len(entries))
+	nodes := make(map[string]*plan.Node, len(entries))
 	for _, e := range entries {
-		n := &Node{Name: e.Name, PodCIDRs: e.PodCIDRs, Internal: e.Addresses, External: e.PublicAddresses, Listed: true}
-		n.Offer = &Offer{
-			Local:          PairOf(e.Addresses...),
-			Public:         PairOf(append(PairOf(e.PublicAddresses...).List(), e.Addresses...)...),
+		n := &plan.Node{Name: e.Name, PodCIDRs: e.PodCIDRs, Internal: e.Addresses, External: e.PublicAddresses, Listed: true}
+		n.Offer = &plan.Offer{
+			Local:          inet.PairOf(e.Addresses...),
+			Public:         inet.PairOf(append(inet.PairOf(e.PublicAddresses...).List(), e.Addresses...)...),
 			WireGuardKey:   e.WireGuardKey,
 			WireGuardPorts: [2]int{e.WireGuardPort, e.WireGuardPort},
 		}
 		if n.Name == f.self {
-			n.Own = &Own{Overwrite: PairOf(e.PublicAddresses...)}
+			n.Own = &plan.Own{Overwrite: inet.PairOf(e.PublicAddresses...)}
 		}
 		nodes[n.Name] = n
 	}

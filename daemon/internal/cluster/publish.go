@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"k3snet.io/k3snet/daemon/internal/kube"
+	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/internal/inet"
 )
 
 const (
@@ -19,21 +21,21 @@ type object = map[string]any
 
 // Patch is a change to this node's Node object.
 type Patch struct {
-	node        *Node
+	node        *plan.Node
 	annotations map[string]*string
 	condition   object
 }
 
 // Publish returns the patch that makes self carry offer and, if available is
 // set, say that its network is up. It returns nil if self already does.
-func Publish(self *Node, offer *Offer, prefix string, available bool) *Patch {
-	p := &Patch{node: self, annotations: annotationChanges(self, offer.Annotations(prefix), prefix)}
+func Publish(self *plan.Node, offer *plan.Offer, prefix string, available bool) *Patch {
+	p := &Patch{node: self, annotations: annotationChanges(self, offerAnnotations(offer, prefix), prefix)}
 	// flannel reads a dual-stack peer again only if both families' text
 	// changed in one update, so the other family gets a harmless difference.
-	changed := func(f Family) bool {
+	changed := func(f inet.Family) bool {
 		return p.annotations[prefix+publicKeys[f]] != nil || p.annotations[prefix+dataKeys[f]] != nil
 	}
-	for _, f := range Families {
+	for _, f := range inet.Families {
 		if have, ok := self.Own.Annotations[prefix+dataKeys[f]]; ok && offer.Public[f].IsValid() && !changed(f) && changed(f.Other()) {
 			p.annotations[prefix+dataKeys[f]] = new(toggleSpace(have))
 		}
@@ -41,7 +43,7 @@ func Publish(self *Node, offer *Offer, prefix string, available bool) *Patch {
 	// A cloud's route controller writes the condition too, and must not be
 	// fought. Where the network does the routing, it knows best.
 	own := self.Own
-	settled := own.Unavailable == "False" && own.Reason != "FlannelIsUp" || own.Reason == "NoRouteCreated" && offer.Paths[0] == External
+	settled := own.Unavailable == "False" && own.Reason != "FlannelIsUp" || own.Reason == "NoRouteCreated" && offer.Paths[0] == plan.External
 	if available && !settled {
 		now := time.Now().UTC().Format(time.RFC3339)
 		p.condition = object{
@@ -63,7 +65,7 @@ func toggleSpace(text string) string {
 
 // Withdraw returns the patch that removes all that the daemon wrote on self,
 // or nil if there is nothing. flannel's annotations go only if they are ours.
-func Withdraw(self *Node, prefix string) *Patch {
+func Withdraw(self *plan.Node, prefix string) *Patch {
 	p := &Patch{node: self}
 	if _, ours := self.Own.Annotations[NodeAnnotation]; ours {
 		p.annotations = annotationChanges(self, nil, prefix)
@@ -80,12 +82,12 @@ func Withdraw(self *Node, prefix string) *Patch {
 	return p.orNil()
 }
 
-func annotationChanges(self *Node, want map[string]string, prefix string) map[string]*string {
+func annotationChanges(self *plan.Node, want map[string]string, prefix string) map[string]*string {
 	changes := map[string]*string{}
 	for _, key := range AnnotationKeys(prefix) {
 		have, has := self.Own.Annotations[key]
 		value, wanted := want[key]
-		spaced := (key == prefix+dataKeys[IPv4] || key == prefix+dataKeys[IPv6]) && have == toggleSpace(value)
+		spaced := (key == prefix+dataKeys[inet.IPv4] || key == prefix+dataKeys[inet.IPv6]) && have == toggleSpace(value)
 		switch {
 		case wanted && (!has || have != value && !spaced):
 			changes[key] = &value

@@ -1,3 +1,5 @@
+// Package cluster knows the Nodes: it follows them in the API or in a file,
+// and publishes this node's part.
 package cluster
 
 import (
@@ -5,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"sync"
+
+	"k3snet.io/k3snet/daemon/internal/plan"
 )
 
 // Store holds the Nodes as last seen. It is safe for concurrent use.
@@ -12,8 +16,8 @@ type Store struct {
 	changed func()
 
 	mu       sync.Mutex
-	nodes    map[string]*Node
-	sorted   []*Node // nil after a change
+	nodes    map[string]*plan.Node
+	sorted   []*plan.Node // nil after a change
 	synced   bool
 	arrivals uint64
 	err      error
@@ -29,14 +33,14 @@ type View struct {
 	// Synced is false until a complete list has arrived.
 	Synced bool
 	// Nodes are sorted by name and shared: do not change them.
-	Nodes []*Node
+	Nodes []*plan.Node
 	// Err says why Nodes may be out of date.
 	Err error
 }
 
 // Node returns the named Node, or nil.
-func (v View) Node(name string) *Node {
-	i, ok := slices.BinarySearchFunc(v.Nodes, name, func(n *Node, name string) int { return strings.Compare(n.Name, name) })
+func (v View) Node(name string) *plan.Node {
+	i, ok := slices.BinarySearchFunc(v.Nodes, name, func(n *plan.Node, name string) int { return strings.Compare(n.Name, name) })
 	if !ok {
 		return nil
 	}
@@ -48,19 +52,19 @@ func (s *Store) View() View {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.sorted == nil {
-		s.sorted = slices.SortedFunc(maps.Values(s.nodes), func(a, b *Node) int { return strings.Compare(a.Name, b.Name) })
+		s.sorted = slices.SortedFunc(maps.Values(s.nodes), func(a, b *plan.Node) int { return strings.Compare(a.Name, b.Name) })
 	}
 	return View{Synced: s.synced, Nodes: s.sorted, Err: s.err}
 }
 
-func (s *Store) get(name string) *Node {
+func (s *Store) get(name string) *plan.Node {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.nodes[name]
 }
 
 // stamp gives a Node that is not yet stored its place in the order of arrival.
-func (s *Store) stamp(n *Node) {
+func (s *Store) stamp(n *plan.Node) {
 	old := s.nodes[n.Name]
 	switch {
 	case old == n:
@@ -80,7 +84,7 @@ func (s *Store) update(change func()) {
 	s.changed()
 }
 
-func (s *Store) replace(nodes map[string]*Node) {
+func (s *Store) replace(nodes map[string]*plan.Node) {
 	s.update(func() {
 		for _, n := range nodes {
 			s.stamp(n)
@@ -89,7 +93,7 @@ func (s *Store) replace(nodes map[string]*Node) {
 	})
 }
 
-func (s *Store) put(n *Node) {
+func (s *Store) put(n *plan.Node) {
 	s.update(func() {
 		s.stamp(n)
 		s.nodes[n.Name] = n

@@ -6,7 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"k3snet.io/k3snet/daemon/internal/cluster"
+	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/pkg/config"
 )
 
@@ -17,7 +17,7 @@ var shortestPodCIDR = [2]int{8, 32}
 // Nodes claim.
 func checkRanges(in Input, ranges []netip.Prefix) string {
 	for i, r := range ranges {
-		f := cluster.FamilyOf(r.Addr())
+		f := inet.FamilyOf(r.Addr())
 		switch {
 		case !r.Addr().IsGlobalUnicast() || r.Addr().Is4In6() || r.Addr().Is4() && r.Addr().As4()[0] == 0:
 			return fmt.Sprintf("podCIDR %s is not a unicast network", r)
@@ -48,14 +48,14 @@ func checkRanges(in Input, ranges []netip.Prefix) string {
 }
 
 // seniority orders the claims of two Nodes: the first stands.
-func seniority(a, b *cluster.Node) int {
+func seniority(a, b *Node) int {
 	last := func(b bool) int {
 		if b {
 			return 1
 		}
 		return 0
 	}
-	size := func(n *cluster.Node) int {
+	size := func(n *Node) int {
 		if r := n.Ranges(); len(r) > 0 {
 			return r[0].Addr().BitLen() - r[0].Bits()
 		}
@@ -71,7 +71,7 @@ func seniority(a, b *cluster.Node) int {
 	}
 	// A daemon that has lost its claim publishes nothing, so one that has
 	// published was not contradicted when it started.
-	silent := func(n *cluster.Node) bool { return n.Offer == nil || n.Offer.Flannel }
+	silent := func(n *Node) bool { return n.Offer == nil || n.Offer.Flannel }
 	return cmp.Or(last(silent(a))-last(silent(b)), size(a)-size(b), cmp.Compare(a.Name, b.Name))
 }
 
@@ -81,15 +81,15 @@ type claims struct {
 	lengths [2][]int
 	// ranges has each podCIDR that stands. within has, at each of lengths, the
 	// prefix around each podCIDR and node address that stands.
-	ranges map[netip.Prefix]*cluster.Node
-	within map[netip.Prefix]*cluster.Node
+	ranges map[netip.Prefix]*Node
+	within map[netip.Prefix]*Node
 }
 
-func newClaims(own []netip.Prefix, nodes []*cluster.Node) *claims {
-	c := &claims{ranges: make(map[netip.Prefix]*cluster.Node, len(nodes)), within: make(map[netip.Prefix]*cluster.Node, len(nodes))}
+func newClaims(own []netip.Prefix, nodes []*Node) *claims {
+	c := &claims{ranges: make(map[netip.Prefix]*Node, len(nodes)), within: make(map[netip.Prefix]*Node, len(nodes))}
 	note := func(ranges []netip.Prefix) {
 		for _, r := range ranges {
-			if f := cluster.FamilyOf(r.Addr()); !slices.Contains(c.lengths[f], r.Bits()) {
+			if f := inet.FamilyOf(r.Addr()); !slices.Contains(c.lengths[f], r.Bits()) {
 				c.lengths[f] = append(c.lengths[f], r.Bits())
 			}
 		}
@@ -102,7 +102,7 @@ func newClaims(own []netip.Prefix, nodes []*cluster.Node) *claims {
 }
 
 func (c *claims) around(a netip.Addr, bits int, each func(netip.Prefix)) {
-	for _, length := range c.lengths[cluster.FamilyOf(a)] {
+	for _, length := range c.lengths[inet.FamilyOf(a)] {
 		if length <= bits {
 			p, _ := a.Prefix(length)
 			each(p)
@@ -111,13 +111,13 @@ func (c *claims) around(a netip.Addr, bits int, each func(netip.Prefix)) {
 }
 
 // holder returns the node whose podCIDR holds the prefix a/bits.
-func (c *claims) holder(a netip.Addr, bits int) (n *cluster.Node) {
+func (c *claims) holder(a netip.Addr, bits int) (n *Node) {
 	c.around(a, bits, func(p netip.Prefix) { n = cmp.Or(n, c.ranges[p]) })
 	return n
 }
 
 // conflict returns a standing claim that these would collide with.
-func (c *claims) conflict(ranges []netip.Prefix, addrs []netip.Addr) (*cluster.Node, string) {
+func (c *claims) conflict(ranges []netip.Prefix, addrs []netip.Addr) (*Node, string) {
 	for _, r := range ranges {
 		if n := cmp.Or(c.holder(r.Addr(), r.Bits()), c.within[r]); n != nil {
 			return n, fmt.Sprintf("podCIDR %s overlaps the podCIDR or an address of node %s", r, n.Name)
@@ -131,7 +131,7 @@ func (c *claims) conflict(ranges []netip.Prefix, addrs []netip.Addr) (*cluster.N
 	return nil, ""
 }
 
-func (c *claims) add(n *cluster.Node, ranges []netip.Prefix, addrs []netip.Addr) {
+func (c *claims) add(n *Node, ranges []netip.Prefix, addrs []netip.Addr) {
 	mark := func(p netip.Prefix) { c.within[p] = n }
 	for _, r := range ranges {
 		c.ranges[r] = n

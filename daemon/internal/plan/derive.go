@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"strings"
 
-	"k3snet.io/k3snet/daemon/internal/cluster"
+	"k3snet.io/k3snet/internal/inet"
 )
 
 // Nodes of different versions must derive the same values: change nothing here.
@@ -22,7 +22,7 @@ const (
 )
 
 // VXLANName returns the name of the device for an underlay family.
-func VXLANName(f cluster.Family, vni int) string {
+func VXLANName(f inet.Family, vni int) string {
 	name := [2]string{"k3snet.", "k3snet6."}[f] + strconv.Itoa(vni)
 	// A link's name has 15 characters at most; the largest VNIs need more.
 	return name[:min(len(name), 15)]
@@ -35,15 +35,15 @@ func IsTunnel(name string) bool { return tunnelName.MatchString(name) }
 
 // derivedMACs gives a MAC to each underlay family that needs a VXLAN device:
 // a pod family's own if the node has an address in it, else the other.
-func derivedMACs(podCIDRs []netip.Prefix, public cluster.Pair) (macs [2]cluster.MAC) {
+func derivedMACs(podCIDRs []netip.Prefix, public inet.Pair) (macs [2]inet.MAC) {
 	first := slices.MinFunc(podCIDRs, netip.Prefix.Compare)
 	for _, r := range podCIDRs {
-		f := cluster.FamilyOf(r.Addr())
+		f := inet.FamilyOf(r.Addr())
 		if !public[f].IsValid() {
 			f = f.Other()
 		}
 		sum := digest(first, byte(f))
-		macs[f] = cluster.MAC(sum[:6])
+		macs[f] = inet.MAC(sum[:6])
 		macs[f][0] = macs[f][0]&^1 | 2 // unicast, locally administered
 	}
 	return macs

@@ -7,23 +7,23 @@ import (
 	"slices"
 	"strings"
 
-	"k3snet.io/k3snet/daemon/internal/cluster"
+	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/pkg/config"
 )
 
 // safestFirst breaks ties between paths that a pair of nodes wants equally.
-var safestFirst = [...]cluster.Path{cluster.WireGuard, cluster.VXLAN, cluster.Direct, cluster.External}
+var safestFirst = [...]Path{WireGuard, VXLAN, Direct, External}
 
 // choose picks the path to a podCIDR. Both ends weigh the same two offers in
 // the same way, so they agree without talking.
-func (pl *planner) choose(peer *cluster.Offer, cidr netip.Prefix) (best Hop, problem string) {
+func (pl *planner) choose(peer *Offer, cidr netip.Prefix) (best Hop, problem string) {
 	own := &pl.plan.Offer
 	bestRank, problemRank := -1, -1
 	for _, path := range safestFirst {
 		ours, theirs := slices.Index(own.Paths, path), slices.Index(peer.Paths, path)
 		// Direct and external routes rest on the network, so someone must have
 		// asked for them.
-		if ours < 0 || theirs < 0 || path != cluster.VXLAN && ours > 0 && theirs > 0 {
+		if ours < 0 || theirs < 0 || path != VXLAN && ours > 0 && theirs > 0 {
 			continue
 		}
 		rank := ours + theirs
@@ -51,17 +51,17 @@ func (pl *planner) choose(peer *cluster.Offer, cidr netip.Prefix) (best Hop, pro
 // Disagrees reports whether a Peer's Problem is that the nodes' settings differ.
 func Disagrees(problem string) bool { return strings.Contains(problem, " disagrees with this node's") }
 
-func (pl *planner) hop(path cluster.Path, peer *cluster.Offer, cidr netip.Prefix) (h Hop, problem string) {
+func (pl *planner) hop(path Path, peer *Offer, cidr netip.Prefix) (h Hop, problem string) {
 	h = Hop{CIDR: cidr, Path: path}
 	switch path {
-	case cluster.WireGuard:
+	case WireGuard:
 		problem = pl.wireGuard(&h, peer)
-	case cluster.VXLAN:
+	case VXLAN:
 		problem = pl.vxlan(&h, peer)
-	case cluster.Direct:
+	case Direct:
 		h.Endpoint, problem = pl.direct(&h, peer)
 	default:
-		h.Endpoint = peer.Local[cluster.FamilyOf(cidr.Addr())]
+		h.Endpoint = peer.Local[inet.FamilyOf(cidr.Addr())]
 	}
 	if problem == "" {
 		h.MTU = pl.pathMTU(h, peer.MTU)
@@ -71,8 +71,8 @@ func (pl *planner) hop(path cluster.Path, peer *cluster.Offer, cidr netip.Prefix
 
 // underlayFor returns the family that carries a podCIDR: its own if both nodes
 // have that, else the other. flannel knows only the first case.
-func underlayFor(cidr netip.Prefix, peer *cluster.Offer, shared func(cluster.Family) bool) (cluster.Family, string) {
-	f := cluster.FamilyOf(cidr.Addr())
+func underlayFor(cidr netip.Prefix, peer *Offer, shared func(inet.Family) bool) (inet.Family, string) {
+	f := inet.FamilyOf(cidr.Addr())
 	switch {
 	case shared(f):
 		return f, ""
@@ -86,14 +86,14 @@ func underlayFor(cidr netip.Prefix, peer *cluster.Offer, shared func(cluster.Fam
 
 // endpoint returns where a tunnel to the peer goes. Two nodes behind one NAT
 // use their local addresses, since few NATs turn traffic around.
-func (pl *planner) endpoint(peer *cluster.Offer, f cluster.Family) netip.Addr {
+func (pl *planner) endpoint(peer *Offer, f inet.Family) netip.Addr {
 	if peer.Public[f] == pl.plan.Offer.Public[f] && peer.Local[f].IsValid() {
 		return peer.Local[f]
 	}
 	return peer.Public[f]
 }
 
-func (pl *planner) vxlan(h *Hop, peer *cluster.Offer) string {
+func (pl *planner) vxlan(h *Hop, peer *Offer) string {
 	own := &pl.plan.Offer
 	// flannel never reads a peer's VNI, so a missing one is no mismatch.
 	if peer.VNI != 0 && peer.VNI != own.VNI {
@@ -102,17 +102,17 @@ func (pl *planner) vxlan(h *Hop, peer *cluster.Offer) string {
 	if peer.VXLANPort != 0 && peer.VXLANPort != own.VXLANPort {
 		return fmt.Sprintf("its VXLAN port %d disagrees with this node's %d", peer.VXLANPort, own.VXLANPort)
 	}
-	f, problem := underlayFor(h.CIDR, peer, func(f cluster.Family) bool {
-		return own.MACs[f] != cluster.MAC{} && peer.MACs[f] != cluster.MAC{} && peer.Public[f].IsValid()
+	f, problem := underlayFor(h.CIDR, peer, func(f inet.Family) bool {
+		return own.MACs[f] != inet.MAC{} && peer.MACs[f] != inet.MAC{} && peer.Public[f].IsValid()
 	})
 	h.Tunnel, h.MAC, h.Endpoint = pl.vxlanNames[f], peer.MACs[f], pl.endpoint(peer, f)
 	return problem
 }
 
 // direct sets h's next hop on the uplink and returns the peer's address there.
-func (pl *planner) direct(h *Hop, peer *cluster.Offer) (netip.Addr, string) {
+func (pl *planner) direct(h *Hop, peer *Offer) (netip.Addr, string) {
 	own := &pl.plan.Offer
-	f, problem := underlayFor(h.CIDR, peer, func(f cluster.Family) bool { return own.Local[f].IsValid() && peer.Local[f].IsValid() })
+	f, problem := underlayFor(h.CIDR, peer, func(f inet.Family) bool { return own.Local[f].IsValid() && peer.Local[f].IsValid() })
 	addr := peer.Local[f]
 	switch {
 	case problem != "":
@@ -129,25 +129,25 @@ func (pl *planner) direct(h *Hop, peer *cluster.Offer) (netip.Addr, string) {
 	return addr, ""
 }
 
-func (pl *planner) wireGuard(h *Hop, peer *cluster.Offer) (problem string) {
+func (pl *planner) wireGuard(h *Hop, peer *Offer) (problem string) {
 	own, cfg := &pl.plan.Offer, pl.Config.WireGuard
 	if peer.WireGuardKey == "" {
 		return "it has no WireGuard key; give it a wireguardKey in the nodes file"
 	}
-	shared := func(f cluster.Family) bool { return own.Public[f].IsValid() && peer.Public[f].IsValid() }
-	global6 := func(o *cluster.Offer) bool { return !o.Public[cluster.IPv6].IsPrivate() }
-	f, port := cluster.IPv4, cfg.Port
+	shared := func(f inet.Family) bool { return own.Public[f].IsValid() && peer.Public[f].IsValid() }
+	global6 := func(o *Offer) bool { return !o.Public[inet.IPv6].IsPrivate() }
+	f, port := inet.IPv4, cfg.Port
 	h.Tunnel = WireGuardName
 	switch {
 	case cfg.Mode == config.WireGuardSeparate && peer.Flannel:
-		if f, problem = underlayFor(h.CIDR, peer, shared); f == cluster.IPv6 {
+		if f, problem = underlayFor(h.CIDR, peer, shared); f == inet.IPv6 {
 			h.Tunnel, port = WireGuard6Name, cfg.PortV6
 		}
 	case cfg.Mode == config.WireGuardIPv4:
-	case cfg.Mode == config.WireGuardIPv6, !shared(cluster.IPv4):
-		f = cluster.IPv6
-	case cfg.Mode == config.WireGuardAuto && peer.Public[cluster.IPv4].IsPrivate() && shared(cluster.IPv6) && global6(own) && global6(peer):
-		f = cluster.IPv6
+	case cfg.Mode == config.WireGuardIPv6, !shared(inet.IPv4):
+		f = inet.IPv6
+	case cfg.Mode == config.WireGuardAuto && peer.Public[inet.IPv4].IsPrivate() && shared(inet.IPv6) && global6(own) && global6(peer):
+		f = inet.IPv6
 	}
 	if problem == "" && !shared(f) {
 		problem = fmt.Sprintf("WireGuard mode %s needs an %s address on both nodes", cfg.Mode, f)
@@ -157,11 +157,11 @@ func (pl *planner) wireGuard(h *Hop, peer *cluster.Offer) (problem string) {
 }
 
 // offerProbe marks a VXLAN hop for probing, or says why it stays as it is.
-func (pl *planner) offerProbe(h *Hop, peer *cluster.Offer) string {
+func (pl *planner) offerProbe(h *Hop, peer *Offer) string {
 	switch {
-	case !pl.plan.Offer.Accepts(cluster.Probed):
+	case !pl.plan.Offer.Accepts(Probed):
 		return fmt.Sprintf("on VXLAN: rp_filter is strict on %s, which would drop packets during a switch", pl.Uplink.Link().Name)
-	case !peer.Accepts(cluster.Probed):
+	case !peer.Accepts(Probed):
 		return "on VXLAN: its backend is not auto, or its uplink's rp_filter is strict"
 	}
 	if _, problem := pl.direct(h, peer); problem != "" {
@@ -171,7 +171,7 @@ func (pl *planner) offerProbe(h *Hop, peer *cluster.Offer) string {
 	if !pl.Proven[h.CIDR] {
 		return "on VXLAN: probes with pod addresses do not cross the underlay both ways"
 	}
-	h.Path = cluster.Direct
+	h.Path = Direct
 	return ""
 }
 
@@ -197,7 +197,7 @@ func (pl *planner) limitProbes() {
 		peer.Note = fmt.Sprintf("on VXLAN: only %d peers are probed for a direct path", MaxProbed)
 		for j := range peer.Hops {
 			if h := &peer.Hops[j]; h.Probe {
-				h.Path, h.Probe = cluster.VXLAN, false
+				h.Path, h.Probe = VXLAN, false
 			}
 		}
 	}

@@ -6,7 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"k3snet.io/k3snet/daemon/internal/cluster"
+	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/pkg/config"
 )
 
@@ -25,12 +25,12 @@ type planner struct {
 
 type identity struct {
 	tunnel string
-	mac    cluster.MAC
+	mac    inet.MAC
 	key    string
 }
 
 type owner struct {
-	node     *cluster.Node
+	node     *Node
 	endpoint netip.Addr
 }
 
@@ -38,7 +38,7 @@ type owner struct {
 // costs only itself.
 func (pl *planner) planPeers() {
 	p := pl.plan
-	pl.external = p.Offer.Paths[0] == cluster.External
+	pl.external = p.Offer.Paths[0] == External
 	p.Peers = make([]Peer, 0, len(pl.Nodes))
 	for _, n := range pl.Nodes {
 		if n.Name != pl.Self.Name {
@@ -67,7 +67,7 @@ func (pl *planner) planPeers() {
 		if peer.Problem = checkRanges(pl.Input, ranges); peer.Problem != "" {
 			continue
 		}
-		var rival *cluster.Node
+		var rival *Node
 		if rival, peer.Problem = claims.conflict(ranges, addrs); rival != nil {
 			if rival == &self && seniority(n, pl.Self) < 0 && overlap(ranges, p.PodCIDRs) {
 				p.Conflict = fmt.Sprintf("node %s had podCIDRs %v first, which overlap this node's %v", n.Name, ranges, p.PodCIDRs)
@@ -92,7 +92,7 @@ func (pl *planner) planPeers() {
 		p.NodeAddresses = append(p.NodeAddresses, addrs...)
 		pl.planPeer(peer, ranges)
 		for _, h := range peer.Hops {
-			if h.Path == cluster.WireGuard || !h.Endpoint.IsValid() {
+			if h.Path == WireGuard || !h.Endpoint.IsValid() {
 				continue // WireGuard tells nodes behind one address apart
 			}
 			if first := addressOwners[h.Endpoint]; first != nil && first != peer {
@@ -124,13 +124,13 @@ func (pl *planner) planPeer(peer *Peer, ranges []netip.Prefix) {
 	case len(ranges) == 0:
 		peer.Waiting, peer.Note = true, "it has no podCIDR yet"
 		return
-	case n.Offer == nil && pl.plan.Offer.Paths[0] != cluster.External:
+	case n.Offer == nil && pl.plan.Offer.Paths[0] != External:
 		peer.Waiting, peer.Note = true, "it has published nothing yet; is its daemon running?"
 		return
 	}
 	offer := pl.offerOf(n, ranges)
 	for _, r := range ranges {
-		if !pl.plan.Range(cluster.FamilyOf(r.Addr())).IsValid() {
+		if !pl.plan.Range(inet.FamilyOf(r.Addr())).IsValid() {
 			continue // no pod here could use the route
 		}
 		h, problem := pl.choose(&offer, r)
@@ -141,20 +141,20 @@ func (pl *planner) planPeer(peer *Peer, ranges []netip.Prefix) {
 			peer.Problem = problem
 			continue
 		}
-		if pl.Config.Backend == config.BackendAuto && h.Path == cluster.VXLAN {
+		if pl.Config.Backend == config.BackendAuto && h.Path == VXLAN {
 			peer.Note = cmp.Or(pl.offerProbe(&h, &offer), peer.Note)
 		}
-		pl.external = pl.external || h.Path == cluster.External
+		pl.external = pl.external || h.Path == External
 		pl.separateIPv6 = pl.separateIPv6 || h.Tunnel == WireGuard6Name
 		peer.Hops = append(peer.Hops, h)
 	}
 }
 
 // offerOf completes what a node has published with what it cannot say.
-func (pl *planner) offerOf(n *cluster.Node, ranges []netip.Prefix) cluster.Offer {
+func (pl *planner) offerOf(n *Node, ranges []netip.Prefix) Offer {
 	own := &pl.plan.Offer
 	if n.Offer == nil {
-		return cluster.Offer{Paths: own.Paths}
+		return Offer{Paths: own.Paths}
 	}
 	o := *n.Offer
 	switch {
@@ -162,7 +162,7 @@ func (pl *planner) offerOf(n *cluster.Node, ranges []netip.Prefix) cluster.Offer
 		o.Paths, o.VNI, o.MACs = own.Paths, own.VNI, derivedMACs(ranges, o.Public)
 	case o.Flannel && o.BackendType == "vxlan" && pl.Config.VXLAN.DirectRouting:
 		// flannel does not publish the setting; a cluster shares it.
-		o.Paths = []cluster.Path{cluster.Direct, cluster.VXLAN}
+		o.Paths = []Path{Direct, VXLAN}
 	}
 	return o
 }
@@ -172,20 +172,20 @@ func (pl *planner) offerOf(n *cluster.Node, ranges []netip.Prefix) cluster.Offer
 func (pl *planner) checkEndpoint(peer *Peer, ranges []netip.Prefix, h Hop) string {
 	own := &pl.plan.Offer
 	switch {
-	case h.Path == cluster.External:
+	case h.Path == External:
 		return ""
 	case contains(ranges, h.Endpoint):
 		return fmt.Sprintf("its address %s lies in its own podCIDR", h.Endpoint)
 	case contains(pl.Config.ClusterCIDRs, h.Endpoint):
 		return fmt.Sprintf("its address %s lies in the cluster CIDRs, which must hold only pods", h.Endpoint)
-	case h.Endpoint == own.Local[cluster.FamilyOf(h.Endpoint)]:
+	case h.Endpoint == own.Local[inet.FamilyOf(h.Endpoint)]:
 		peer.Duplicate = pl.Self.Name
 		return fmt.Sprintf("it has this node's address %s", h.Endpoint)
-	case h.Path == cluster.Direct:
+	case h.Path == Direct:
 		return ""
-	case h.Path == cluster.WireGuard && h.Key == own.WireGuardKey:
+	case h.Path == WireGuard && h.Key == own.WireGuardKey:
 		return "it has this node's WireGuard key"
-	case h.Path == cluster.VXLAN && h.MAC == own.MACs[cluster.FamilyOf(h.Endpoint)]:
+	case h.Path == VXLAN && h.MAC == own.MACs[inet.FamilyOf(h.Endpoint)]:
 		return "it has this node's tunnel MAC"
 	}
 	id := identity{h.Tunnel, h.MAC, h.Key}

@@ -5,24 +5,23 @@ package plan
 import (
 	"net/netip"
 
-	"k3snet.io/k3snet/daemon/internal/cluster"
-	"k3snet.io/k3snet/daemon/internal/underlay"
+	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/pkg/config"
 )
 
 // Input is all that a plan depends on.
 type Input struct {
 	Config *config.Config
-	Self   *cluster.Node
+	Self   *Node
 	// Nodes are sorted by name. An entry with Self's name is passed over.
-	Nodes  []*cluster.Node
-	Uplink *underlay.Uplink
+	Nodes  []*Node
+	Uplink *Uplink
 	// APIServer, if set, is an address that no podCIDR may cover.
 	APIServer netip.Addr
 	// WireGuardKey is this node's public key.
 	WireGuardKey string
 	// MACs, where set, are kept for the VXLAN devices.
-	MACs [2]cluster.MAC
+	MACs [2]inet.MAC
 	// Adopted is set while a VXLAN device of flannel's is in use.
 	Adopted bool
 	// Proven holds the podCIDRs whose direct path the probes vouch for.
@@ -34,8 +33,8 @@ type Plan struct {
 	PodCIDRs []netip.Prefix
 	// MTU is that of new pods.
 	MTU    int
-	Uplink *underlay.Uplink
-	Offer  cluster.Offer
+	Uplink *Uplink
+	Offer  Offer
 
 	Tunnels []Tunnel
 	// Peers are all other Nodes, sorted by name.
@@ -62,7 +61,7 @@ type Tunnel struct {
 	// Name is ours. An adopted device has it as its alias.
 	Name string
 	// Path is VXLAN or WireGuard.
-	Path cluster.Path
+	Path Path
 	Port int
 	MTU  int
 
@@ -70,12 +69,12 @@ type Tunnel struct {
 	Local netip.Addr
 	VNI   int
 	GBP   bool
-	MAC   cluster.MAC
+	MAC   inet.MAC
 }
 
 // Peer is another node.
 type Peer struct {
-	Node *cluster.Node
+	Node *Node
 	// Hops has one entry for each podCIDR that can be reached.
 	Hops []Hop
 	// Problem says why some or all of its pods cannot be.
@@ -91,7 +90,7 @@ type Peer struct {
 // Hop is how one podCIDR is reached.
 type Hop struct {
 	CIDR netip.Prefix
-	Path cluster.Path
+	Path Path
 	// Endpoint is the peer's address on the underlay.
 	Endpoint netip.Addr
 	// MTU is the largest packet that fits this path.
@@ -100,7 +99,7 @@ type Hop struct {
 	// Tunnel names the device. A Direct hop that rests on probes keeps it, and
 	// its MAC, to fall back on.
 	Tunnel string
-	MAC    cluster.MAC
+	MAC    inet.MAC
 	// Key and Port are the WireGuard peer's.
 	Key  string
 	Port int
@@ -126,7 +125,7 @@ func Make(in Input) (*Plan, error) {
 		return nil, err
 	}
 	pl := planner{Input: in, plan: p, endpoints: make(map[identity]owner, len(in.Nodes))}
-	for _, f := range cluster.Families {
+	for _, f := range inet.Families {
 		pl.vxlanNames[f] = VXLANName(f, in.Config.VXLAN.VNI)
 	}
 	pl.planPeers()
@@ -136,7 +135,7 @@ func Make(in Input) (*Plan, error) {
 	// Where the network routes for us, the default route is the way to pods.
 	if !pl.external {
 		for _, c := range in.Config.ClusterCIDRs {
-			if p.Range(cluster.FamilyOf(c.Addr())).IsValid() {
+			if p.Range(inet.FamilyOf(c.Addr())).IsValid() {
 				p.Unreachable = append(p.Unreachable, c)
 			}
 		}
@@ -148,7 +147,7 @@ func Make(in Input) (*Plan, error) {
 }
 
 // Range returns this node's podCIDR of a family, or the zero Prefix.
-func (p *Plan) Range(f cluster.Family) netip.Prefix {
+func (p *Plan) Range(f inet.Family) netip.Prefix {
 	return rangeOf(p.PodCIDRs, f)
 }
 
@@ -164,15 +163,15 @@ func (p *Plan) Tunnel(name string) Tunnel {
 
 // Encrypted reports whether pod traffic must never travel in clear.
 func (p *Plan) Encrypted() bool {
-	return len(p.Offer.Paths) == 1 && p.Offer.Paths[0] == cluster.WireGuard
+	return len(p.Offer.Paths) == 1 && p.Offer.Paths[0] == WireGuard
 }
 
-func untunnelled(path cluster.Path) bool { return path == cluster.Direct || path == cluster.External }
+func untunnelled(path Path) bool { return path == Direct || path == External }
 
 // PrefersUplink reports whether a peer with the same settings may be reached
 // without a tunnel.
 func (p *Plan) PrefersUplink() bool {
-	return untunnelled(p.Offer.Paths[0]) || p.Offer.Accepts(cluster.Probed)
+	return untunnelled(p.Offer.Paths[0]) || p.Offer.Accepts(Probed)
 }
 
 // UntunnelledRanges returns the podCIDRs that are reached without a tunnel.
@@ -187,9 +186,9 @@ func (p *Plan) UntunnelledRanges() (ranges []netip.Prefix) {
 	return ranges
 }
 
-func rangeOf(ranges []netip.Prefix, f cluster.Family) netip.Prefix {
+func rangeOf(ranges []netip.Prefix, f inet.Family) netip.Prefix {
 	for _, r := range ranges {
-		if cluster.FamilyOf(r.Addr()) == f {
+		if inet.FamilyOf(r.Addr()) == f {
 			return r
 		}
 	}

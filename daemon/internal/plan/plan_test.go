@@ -11,8 +11,7 @@ import (
 
 	"pgregory.net/rapid"
 
-	"k3snet.io/k3snet/daemon/internal/cluster"
-	"k3snet.io/k3snet/daemon/internal/underlay"
+	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/pkg/config"
 )
 
@@ -38,15 +37,15 @@ func node(i int, backend string, addrs ...string) Input {
 	if option == "preferred" {
 		cfg.WireGuard.Encryption = config.EncryptionPreferred
 	}
-	up := &underlay.Uplink{MTU: 1500}
+	up := &Uplink{MTU: 1500}
 	for _, p := range prefixes(addrs...) {
-		f := cluster.FamilyOf(p.Addr())
-		up.Local[f], up.Links[f] = p.Addr(), underlay.Link{Index: 2, Name: "eth0", MTU: 1500}
+		f := inet.FamilyOf(p.Addr())
+		up.Local[f], up.Links[f] = p.Addr(), Link{Index: 2, Name: "eth0", MTU: 1500}
 		up.Networks = append(up.Networks, p.Masked())
 	}
 	up.OnLink = up.Networks
-	self := &cluster.Node{
-		Name: fmt.Sprintf("n%04d", i), Created: int64(i), Internal: up.Local.List(), Own: &cluster.Own{},
+	self := &Node{
+		Name: fmt.Sprintf("n%04d", i), Created: int64(i), Internal: up.Local.List(), Own: &Own{},
 		PodCIDRs: prefixes(fmt.Sprintf("10.%d.%d.0/24", 42+i/256, i%256), fmt.Sprintf("fd00:42:%x::/64", i)),
 	}
 	return Input{Config: &cfg, Self: self, Uplink: up, WireGuardKey: fmt.Sprint("key", i)}
@@ -54,7 +53,7 @@ func node(i int, backend string, addrs ...string) Input {
 
 type fataler interface{ Fatal(...any) }
 
-func mustMake(t fataler, in Input, others ...*cluster.Node) *Plan {
+func mustMake(t fataler, in Input, others ...*Node) *Plan {
 	in.Nodes = others
 	p, err := Make(in)
 	if err != nil {
@@ -64,13 +63,13 @@ func mustMake(t fataler, in Input, others ...*cluster.Node) *Plan {
 }
 
 // published returns the Node as its peers see it.
-func published(t fataler, in Input) *cluster.Node {
+func published(t fataler, in Input) *Node {
 	n := *in.Self
 	n.Offer = &mustMake(t, in).Offer
 	return &n
 }
 
-func pathsOf(p Peer) (paths []cluster.Path) {
+func pathsOf(p Peer) (paths []Path) {
 	for _, h := range p.Hops {
 		paths = append(paths, h.Path)
 	}
@@ -115,7 +114,7 @@ func TestBothEndsChooseAlike(t *testing.T) {
 			}
 			in := node(i, rapid.SampledFrom(backends).Draw(t, "backend"), addrs...)
 			in.Uplink.MTU = rapid.SampledFrom([]int{1300, 1500, 9000}).Draw(t, "mtu")
-			in.Uplink.Links[cluster.IPv4].StrictRP = rapid.Bool().Draw(t, "strict")
+			in.Uplink.Links[inet.IPv4].StrictRP = rapid.Bool().Draw(t, "strict")
 			in.Self.PodCIDRs = rapid.SampledFrom([][]netip.Prefix{in.Self.PodCIDRs, in.Self.PodCIDRs[:1], in.Self.PodCIDRs[1:]}).Draw(t, "pods")
 			return in
 		}
@@ -123,7 +122,7 @@ func TestBothEndsChooseAlike(t *testing.T) {
 		view := func(from, to Input) (out []string) {
 			p := mustMake(t, from, published(t, to))
 			for _, h := range p.Peers[0].Hops {
-				if p.Encrypted() && h.Path != cluster.WireGuard {
+				if p.Encrypted() && h.Path != WireGuard {
 					t.Fatalf("encryption is required, but the path is %s", h.Path)
 				}
 				if h.Tunnel != "" && p.Tunnel(h.Tunnel).Name == "" {
@@ -143,16 +142,16 @@ func TestClaimsAgreeWithComparingEveryPair(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		in := node(0, "external", "192.168.1.1/24")
 		in.Self.PodCIDRs = in.Self.PodCIDRs[:1]
-		standing := []*cluster.Node{in.Self}
-		var nodes []*cluster.Node
+		standing := []*Node{in.Self}
+		var nodes []*Node
 		for i := range rapid.IntRange(1, 12).Draw(t, "count") {
 			addr := func(label string) netip.Addr {
 				return netip.AddrFrom4([4]byte{10, 42, rapid.Byte().Draw(t, label) % 32, 129})
 			}
-			n := &cluster.Node{Name: fmt.Sprintf("p%02d", i), Created: int64(1 + i), Internal: []netip.Addr{addr("address")}}
+			n := &Node{Name: fmt.Sprintf("p%02d", i), Created: int64(1 + i), Internal: []netip.Addr{addr("address")}}
 			n.PodCIDRs = []netip.Prefix{netip.PrefixFrom(addr("range"), rapid.IntRange(20, 26).Draw(t, "bits")).Masked()}
 			nodes = append(nodes, n)
-			if !slices.ContainsFunc(standing, func(s *cluster.Node) bool {
+			if !slices.ContainsFunc(standing, func(s *Node) bool {
 				return overlap(s.PodCIDRs, n.PodCIDRs) || contains(s.PodCIDRs, n.Internal[0]) || contains(n.PodCIDRs, s.Internal[0])
 			}) {
 				standing = append(standing, n)
@@ -167,12 +166,12 @@ func TestClaimsAgreeWithComparingEveryPair(t *testing.T) {
 }
 
 func TestWhoseClaimStands(t *testing.T) {
-	for name, weaken := range map[string]func(loser, winner *cluster.Node){
-		"an annotation":   func(loser, _ *cluster.Node) { loser.PodCIDRs = nil },
-		"departing":       func(loser, _ *cluster.Node) { loser.Deleting = true },
-		"younger":         func(loser, winner *cluster.Node) { loser.Created = winner.Created + 1 },
-		"not vouched for": func(loser, winner *cluster.Node) { loser.Created, loser.Offer.Flannel = winner.Created, true },
-		"seen later":      func(loser, winner *cluster.Node) { loser.Created, loser.Arrival = winner.Created, 1 },
+	for name, weaken := range map[string]func(loser, winner *Node){
+		"an annotation":   func(loser, _ *Node) { loser.PodCIDRs = nil },
+		"departing":       func(loser, _ *Node) { loser.Deleting = true },
+		"younger":         func(loser, winner *Node) { loser.Created = winner.Created + 1 },
+		"not vouched for": func(loser, winner *Node) { loser.Created, loser.Offer.Flannel = winner.Created, true },
+		"seen later":      func(loser, winner *Node) { loser.Created, loser.Arrival = winner.Created, 1 },
 	} {
 		loser, winner := published(t, node(2, "vxlan", "192.168.1.2/24")), published(t, node(3, "vxlan", "192.168.1.3/24"))
 		winner.PodCIDRs = loser.PodCIDRs
@@ -225,7 +224,7 @@ func TestMTU(t *testing.T) {
 func TestProbedPeersAreBoundedAndMutual(t *testing.T) {
 	const size = MaxProbed + 40
 	var inputs []Input
-	var nodes []*cluster.Node
+	var nodes []*Node
 	for i := range size {
 		inputs = append(inputs, node(i, "auto", fmt.Sprintf("192.168.%d.%d/16", i/200, 1+i%200)))
 		nodes = append(nodes, published(t, inputs[i]))
@@ -259,7 +258,7 @@ func TestFlannelPeerInSeparateModeGetsASecondDevice(t *testing.T) {
 	if h := p.Peers[0].Hops[1]; h.Endpoint != peer.Internal[1] || h.Port != 51821 || p.Tunnel(h.Tunnel).Port != 51821 {
 		t.Errorf("with flannel: %+v, %+v", p.Tunnels, h)
 	}
-	if got := pathsOf(p.Peers[0]); !slices.Equal(got, []cluster.Path{cluster.WireGuard, cluster.WireGuard}) {
+	if got := pathsOf(p.Peers[0]); !slices.Equal(got, []Path{WireGuard, WireGuard}) {
 		t.Errorf("paths: %v", got)
 	}
 }
@@ -268,8 +267,8 @@ func TestFlannelPeerInSeparateModeGetsASecondDevice(t *testing.T) {
 func TestDerivedValuesNeverChange(t *testing.T) {
 	ranges := prefixes("10.42.1.0/24", "fd00:42:0:1::/64")
 	addr := netip.MustParseAddr("192.0.2.1")
-	macs := derivedMACs(ranges, cluster.PairOf(addr, netip.MustParseAddr("fd00::1")))
-	got := fmt.Sprint(macs, Metric(ranges[0]), StandIn(addr), " ", VXLANName(cluster.IPv6, 1<<24-1))
+	macs := derivedMACs(ranges, inet.PairOf(addr, netip.MustParseAddr("fd00::1")))
+	got := fmt.Sprint(macs, Metric(ranges[0]), StandIn(addr), " ", VXLANName(inet.IPv6, 1<<24-1))
 	if want := "[62:15:5e:33:9b:6a 8e:e4:d9:ae:da:56] 828709 fe80::6b33:736e:c000:201 k3snet6.1677721"; got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}

@@ -7,7 +7,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"k3snet.io/k3snet/daemon/internal/cluster"
+	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/pkg/config"
 )
 
@@ -18,7 +18,7 @@ var ErrNoPodCIDR = errors.New("waiting for a podCIDR")
 var ErrMisconfigured = errors.New("the configuration does not fit this node")
 
 // OwnRanges returns the node's podCIDRs in the families in use, IPv4 first.
-func OwnRanges(cfg *config.Config, self *cluster.Node) ([]netip.Prefix, error) {
+func OwnRanges(cfg *config.Config, self *Node) ([]netip.Prefix, error) {
 	given, allocated := sorted(cfg.Node.PodCIDRs), sorted(self.PodCIDRs)
 	ranges := allocated
 	if len(given) > 0 {
@@ -68,45 +68,45 @@ func checkOwnRanges(in Input, podCIDRs []netip.Prefix) error {
 
 // paths lists what a configuration accepts, the most wanted first. Those after
 // the first keep the cluster connected while its backend is being changed.
-func paths(cfg *config.Config) (accepted []cluster.Path, backendType string) {
+func paths(cfg *config.Config) (accepted []Path, backendType string) {
 	switch cfg.Backend {
 	case config.BackendHostGW:
-		return []cluster.Path{cluster.Direct, cluster.External}, "host-gw"
+		return []Path{Direct, External}, "host-gw"
 	case config.BackendExternal:
-		return []cluster.Path{cluster.External}, ""
+		return []Path{External}, ""
 	case config.BackendAuto:
-		return []cluster.Path{cluster.VXLAN, cluster.Direct, cluster.External, cluster.Probed}, "vxlan"
+		return []Path{VXLAN, Direct, External, Probed}, "vxlan"
 	case config.BackendWireGuard:
 		if cfg.WireGuard.Encryption == config.EncryptionPreferred {
-			return []cluster.Path{cluster.WireGuard, cluster.VXLAN, cluster.Direct, cluster.External}, "wireguard"
+			return []Path{WireGuard, VXLAN, Direct, External}, "wireguard"
 		}
-		return []cluster.Path{cluster.WireGuard}, "wireguard"
+		return []Path{WireGuard}, "wireguard"
 	}
 	if cfg.VXLAN.DirectRouting {
-		return []cluster.Path{cluster.Direct, cluster.VXLAN, cluster.External}, "vxlan"
+		return []Path{Direct, VXLAN, External}, "vxlan"
 	}
-	return []cluster.Path{cluster.VXLAN, cluster.Direct, cluster.External}, "vxlan"
+	return []Path{VXLAN, Direct, External}, "vxlan"
 }
 
-func ownOffer(in Input, podCIDRs []netip.Prefix) (cluster.Offer, error) {
+func ownOffer(in Input, podCIDRs []netip.Prefix) (Offer, error) {
 	cfg, up := in.Config, in.Uplink
 	if in.Self.Own.Problem != "" {
-		return cluster.Offer{}, errors.New(in.Self.Own.Problem)
+		return Offer{}, errors.New(in.Self.Own.Problem)
 	}
-	o := cluster.Offer{Local: up.Local, MTU: cmp.Or(cfg.UnderlayMTU, up.MTU), PodCIDRs: podCIDRs}
+	o := Offer{Local: up.Local, MTU: cmp.Or(cfg.UnderlayMTU, up.MTU), PodCIDRs: podCIDRs}
 	o.Paths, o.BackendType = paths(cfg)
-	if len(up.OnLink) <= cluster.MaxOnLink {
+	if len(up.OnLink) <= MaxOnLink {
 		o.OnLink = up.OnLink
 	}
-	if up.Links[cluster.IPv4].StrictRP && rangeOf(podCIDRs, cluster.IPv4).IsValid() {
-		o.Paths = slices.DeleteFunc(o.Paths, func(p cluster.Path) bool { return p == cluster.Probed })
+	if up.Links[inet.IPv4].StrictRP && rangeOf(podCIDRs, inet.IPv4).IsValid() {
+		o.Paths = slices.DeleteFunc(o.Paths, func(p Path) bool { return p == Probed })
 	}
 
-	var external cluster.Pair
+	var external inet.Pair
 	if cfg.ExternalIP {
-		external = cluster.PairOf(in.Self.External...)
+		external = inet.PairOf(in.Self.External...)
 	}
-	for _, f := range cluster.Families {
+	for _, f := range inet.Families {
 		// Peers that read a nodes file know only the addresses in it.
 		if in.Self.Listed && !in.Self.Offer.Public[f].IsValid() {
 			o.Local[f] = netip.Addr{}
@@ -115,23 +115,23 @@ func ownOffer(in Input, podCIDRs []netip.Prefix) (cluster.Offer, error) {
 			o.Public[f] = cmp.Or(in.Self.Own.Overwrite[f], external[f], up.Public[f], o.Local[f])
 		}
 	}
-	if o.Local == (cluster.Pair{}) {
+	if o.Local == (inet.Pair{}) {
 		return o, fmt.Errorf("%s has no address of the IP family that the nodes file gives this node", up.Link().Name)
 	}
 
-	if o.Accepts(cluster.WireGuard) {
+	if o.Accepts(WireGuard) {
 		o.WireGuardKey = in.WireGuardKey
 		o.WireGuardPorts = [2]int{cfg.WireGuard.Port, cfg.WireGuard.Port}
 		if cfg.WireGuard.Mode == config.WireGuardSeparate {
-			o.WireGuardPorts[cluster.IPv6] = cfg.WireGuard.PortV6
+			o.WireGuardPorts[inet.IPv6] = cfg.WireGuard.PortV6
 		}
 	}
 	macs := derivedMACs(podCIDRs, o.Public)
-	for _, f := range cluster.Families {
-		switch needed := macs[f] != (cluster.MAC{}); {
-		case needed && o.Accepts(cluster.VXLAN):
+	for _, f := range inet.Families {
+		switch needed := macs[f] != (inet.MAC{}); {
+		case needed && o.Accepts(VXLAN):
 			o.VNI, o.VXLANPort, o.MACs[f] = cfg.VXLAN.VNI, cfg.VXLAN.Port, cmp.Or(in.MACs[f], macs[f])
-		case !needed && (!o.Accepts(cluster.WireGuard) || cfg.WireGuard.Mode == config.WireGuardSeparate):
+		case !needed && (!o.Accepts(WireGuard) || cfg.WireGuard.Mode == config.WireGuardSeparate):
 			o.Public[f] = netip.Addr{} // no pod traffic travels in this family
 		}
 	}

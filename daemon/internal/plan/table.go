@@ -6,8 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"k3snet.io/k3snet/daemon/internal/cluster"
-	"k3snet.io/k3snet/daemon/internal/underlay"
+	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/pkg/config"
 )
 
@@ -21,12 +20,12 @@ type NetworkRoute struct {
 
 // RouteTable returns a route for each podCIDR whose claim stands, by name, and
 // says why any other has none.
-func RouteTable(cfg *config.Config, nodes []*cluster.Node) (routes []NetworkRoute, skipped []string) {
+func RouteTable(cfg *config.Config, nodes []*Node) (routes []NetworkRoute, skipped []string) {
 	claims := newClaims(nil, nodes)
 	for _, n := range slices.SortedFunc(slices.Values(nodes), seniority) {
 		ranges := inUse(cfg, n.Ranges())
 		addrs := outside(ranges, n.Addresses())
-		problem := checkRanges(Input{Config: cfg, Uplink: &underlay.Uplink{}}, ranges)
+		problem := checkRanges(Input{Config: cfg, Uplink: &Uplink{}}, ranges)
 		if len(ranges) == 0 {
 			problem = "it has no podCIDR"
 		}
@@ -38,9 +37,9 @@ func RouteTable(cfg *config.Config, nodes []*cluster.Node) (routes []NetworkRout
 			continue
 		}
 		claims.add(n, ranges, addrs)
-		hops := cluster.PairOf(n.Internal...)
+		hops := inet.PairOf(n.Internal...)
 		for _, r := range ranges {
-			f := cluster.FamilyOf(r.Addr())
+			f := inet.FamilyOf(r.Addr())
 			if n.Offer != nil {
 				hops[f] = cmp.Or(n.Offer.Local[f], hops[f])
 			}

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 
-	"k3snet.io/k3snet/daemon/internal/cluster"
+	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/pkg/config"
 )
 
@@ -14,13 +14,13 @@ const minIPv6MTU = 1280
 
 // Overhead returns what a path adds to a packet sent to endpoint. WireGuard
 // gets IPv6's figure in both families, since a peer may roam between them.
-func Overhead(path cluster.Path, endpoint netip.Addr) int {
+func Overhead(path Path, endpoint netip.Addr) int {
 	switch {
-	case path == cluster.WireGuard:
+	case path == WireGuard:
 		return 80
-	case path == cluster.VXLAN && endpoint.Is4():
+	case path == VXLAN && endpoint.Is4():
 		return 50
-	case path == cluster.VXLAN:
+	case path == VXLAN:
 		return 70
 	}
 	return 0
@@ -43,22 +43,22 @@ func (pl *planner) pathMTU(h Hop, peerMTU int) int {
 
 func (pl *planner) planTunnels() {
 	p, cfg := pl.plan, pl.Config
-	for _, f := range cluster.Families {
-		if mac := p.Offer.MACs[f]; mac != (cluster.MAC{}) {
+	for _, f := range inet.Families {
+		if mac := p.Offer.MACs[f]; mac != (inet.MAC{}) {
 			p.Tunnels = append(p.Tunnels, Tunnel{
-				Name: pl.vxlanNames[f], Path: cluster.VXLAN, Port: cfg.VXLAN.Port,
+				Name: pl.vxlanNames[f], Path: VXLAN, Port: cfg.VXLAN.Port,
 				Local: p.Offer.Local[f], VNI: cfg.VXLAN.VNI, GBP: cfg.VXLAN.GBP, MAC: mac,
 			})
 		}
 	}
-	if p.Offer.Accepts(cluster.WireGuard) {
-		p.Tunnels = append(p.Tunnels, Tunnel{Name: WireGuardName, Path: cluster.WireGuard, Port: cfg.WireGuard.Port})
+	if p.Offer.Accepts(WireGuard) {
+		p.Tunnels = append(p.Tunnels, Tunnel{Name: WireGuardName, Path: WireGuard, Port: cfg.WireGuard.Port})
 	}
 	if pl.separateIPv6 {
-		p.Tunnels = append(p.Tunnels, Tunnel{Name: WireGuard6Name, Path: cluster.WireGuard, Port: cfg.WireGuard.PortV6})
+		p.Tunnels = append(p.Tunnels, Tunnel{Name: WireGuard6Name, Path: WireGuard, Port: cfg.WireGuard.PortV6})
 	}
 
-	ipv6 := p.Range(cluster.IPv6).IsValid()
+	ipv6 := p.Range(inet.IPv6).IsValid()
 	fits := p.Offer.MTU
 	for i := range p.Tunnels {
 		t := &p.Tunnels[i]
@@ -69,7 +69,7 @@ func (pl *planner) planTunnels() {
 	// flannel gives pods IPv4's figure in both families. A bridge with less would
 	// stall their open connections wherever ICMP is filtered.
 	if pl.Adopted && cfg.MTU == 0 && cfg.Backend != config.BackendWireGuard && len(p.Tunnels) > 0 {
-		p.MTU = p.Offer.MTU - Overhead(cluster.VXLAN, netip.IPv4Unspecified())
+		p.MTU = p.Offer.MTU - Overhead(VXLAN, netip.IPv4Unspecified())
 	}
 	if ipv6 && min(p.MTU, fits) < minIPv6MTU {
 		p.MTUWarning = fmt.Sprintf("only %d bytes fit a pod's packet, but IPv6 needs %d: large packets are sent in fragments", min(p.MTU, fits), minIPv6MTU)

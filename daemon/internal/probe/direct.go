@@ -3,7 +3,7 @@ package probe
 import (
 	"net/netip"
 
-	"k3snet.io/k3snet/daemon/internal/cluster"
+	"k3snet.io/k3snet/internal/inet"
 )
 
 // Both ends of a pair send an echo each round, from their gateway address to
@@ -67,13 +67,13 @@ func (p *Prober) followPaths(change *Change) {
 func (p *Prober) directRound(change *Change) {
 	for to, path := range p.direct.paths {
 		change.Proven = path.judge() || change.Proven
-		f := cluster.FamilyOf(to)
+		f := inet.FamilyOf(to)
 		p.send(p.directSocket(f, pin{p.plan.Range(f).Addr().Next(), path.link}), to, 0, kindDirect, func() { path.unanswered = 0 })
 	}
 }
 
 // directSocket returns nil while the gateway address is missing.
-func (p *Prober) directSocket(f cluster.Family, want pin) *socket {
+func (p *Prober) directSocket(f inet.Family, want pin) *socket {
 	d := &p.direct
 	if d.pinned[f] == want {
 		return d.sockets[f]

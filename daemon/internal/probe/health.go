@@ -4,8 +4,8 @@ import (
 	"maps"
 	"net/netip"
 
-	"k3snet.io/k3snet/daemon/internal/cluster"
 	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/internal/inet"
 )
 
 // Each round visits at most perRound podCIDRs in turn, and as many again that
@@ -73,9 +73,9 @@ type target struct {
 }
 
 // inner returns an address of the peer that is reached as its pods are.
-func inner(peer *cluster.Node, h plan.Hop) netip.Addr {
+func inner(peer *plan.Node, h plan.Hop) netip.Addr {
 	switch {
-	case h.Path == cluster.VXLAN || h.Path == cluster.WireGuard:
+	case h.Path == plan.VXLAN || h.Path == plan.WireGuard:
 		return h.CIDR.Addr()
 	case peer.Offer == nil || peer.Offer.Flannel:
 		return h.Endpoint // such a node has no bridge until its first pod
@@ -148,12 +148,12 @@ func (p *Prober) healthRound(change *Change) {
 func (p *Prober) visit(t *target) {
 	p.health.probed = append(p.health.probed, t)
 	t.visited, t.nodeUp, t.largest = p.health.round, false, 0
-	f := cluster.FamilyOf(t.inner)
+	f := inet.FamilyOf(t.inner)
 	t.tried = append(t.tried[:0], t.hop.MTU)
 	if t.losses > 0 {
 		t.tried = append(t.tried, smallest(f))
 		if e := t.hop.Endpoint; e.IsValid() {
-			p.send(p.sockets[cluster.FamilyOf(e)], e, 0, kindHealth, func() { t.nodeUp = true })
+			p.send(p.sockets[inet.FamilyOf(e)], e, 0, kindHealth, func() { t.nodeUp = true })
 		}
 	}
 	if t.last == MTU {

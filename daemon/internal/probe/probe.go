@@ -10,8 +10,8 @@ import (
 	"sync"
 	"time"
 
-	"k3snet.io/k3snet/daemon/internal/cluster"
 	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/internal/inet"
 )
 
 // Rounds are most of an idle daemon's work, so they are longer while no peer is
@@ -56,7 +56,7 @@ func New(changed func(Change)) *Prober {
 func (p *Prober) SetPlan(pl *plan.Plan) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for _, f := range cluster.Families {
+	for _, f := range inet.Families {
 		if !pl.Range(f).IsValid() && !pl.Offer.Local[f].IsValid() {
 			continue
 		}
@@ -66,7 +66,7 @@ func (p *Prober) SetPlan(pl *plan.Plan) error {
 		// Only a direct path's proof needs the peers' own probes. Otherwise
 		// every ping to the node would wake the daemon for nothing.
 		types := []byte{echoReply[f]}
-		if pl.Offer.Accepts(cluster.Probed) {
+		if pl.Offer.Accepts(plan.Probed) {
 			types = append(types, echoRequest[f])
 		}
 		if err := p.sockets[f].accept(types...); err != nil {
@@ -78,7 +78,7 @@ func (p *Prober) SetPlan(pl *plan.Plan) error {
 }
 
 // listen opens a family's socket, once.
-func (p *Prober) listen(f cluster.Family) error {
+func (p *Prober) listen(f inet.Family) error {
 	if p.sockets[f] != nil {
 		return nil
 	}

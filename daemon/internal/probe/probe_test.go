@@ -6,8 +6,8 @@ import (
 	"strings"
 	"testing"
 
-	"k3snet.io/k3snet/daemon/internal/cluster"
 	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/internal/inet"
 )
 
 // prober has no sockets, so its probes go nowhere.
@@ -16,8 +16,8 @@ func prober(peers int) *Prober {
 	p.plan = &plan.Plan{}
 	for i := range peers {
 		cidr := netip.MustParsePrefix(fmt.Sprintf("10.%d.%d.0/24", i/256, i%256))
-		p.plan.Peers = append(p.plan.Peers, plan.Peer{Node: &cluster.Node{}, Hops: []plan.Hop{
-			{CIDR: cidr, Path: cluster.VXLAN, Endpoint: netip.MustParseAddr("192.0.2.1"), MTU: 1450},
+		p.plan.Peers = append(p.plan.Peers, plan.Peer{Node: &plan.Node{}, Hops: []plan.Hop{
+			{CIDR: cidr, Path: plan.VXLAN, Endpoint: netip.MustParseAddr("192.0.2.1"), MTU: 1450},
 		}})
 	}
 	return p
@@ -37,7 +37,7 @@ func round(p *Prober, passes int) {
 }
 
 func TestFindsTheLargestPacketThatPasses(t *testing.T) {
-	for passes := smallest(cluster.IPv4); passes < 1450; passes++ {
+	for passes := smallest(inet.IPv4); passes < 1450; passes++ {
 		p := prober(1)
 		cidr := p.plan.Peers[0].Hops[0].CIDR
 		for range 8 {

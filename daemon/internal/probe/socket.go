@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"k3snet.io/k3snet/daemon/internal/cluster"
+	"k3snet.io/k3snet/internal/inet"
 )
 
 // A probe is an ICMP echo, which every node's kernel answers. Its payload is a
@@ -29,23 +29,23 @@ var (
 )
 
 // smallest returns the size of the smallest probe, IP header included.
-func smallest(f cluster.Family) int { return ipHeader[f] + icmpHeader + payloadSize }
+func smallest(f inet.Family) int { return ipHeader[f] + icmpHeader + payloadSize }
 
 type socket struct {
-	family cluster.Family
+	family inet.Family
 	fd     int
 	file   *os.File
 }
 
 // open returns a raw socket that receives the given types of ICMP.
-func open(f cluster.Family, types ...byte) (*socket, error) {
+func open(f inet.Family, types ...byte) (*socket, error) {
 	fd, err := unix.Socket([2]int{unix.AF_INET, unix.AF_INET6}[f], unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, [2]int{unix.IPPROTO_ICMP, unix.IPPROTO_ICMPV6}[f])
 	if err != nil {
 		return nil, os.NewSyscallError("opening an ICMP socket, which needs NET_RAW", err)
 	}
 	s := &socket{f, fd, os.NewFile(uintptr(fd), "icmp")}
 	// Probes are never fragmented, whatever path MTU the kernel has learned.
-	if f == cluster.IPv4 {
+	if f == inet.IPv4 {
 		err = unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_PROBE)
 	} else {
 		err = errors.Join(
@@ -71,7 +71,7 @@ func (s *socket) accept(types ...byte) error {
 	for _, typ := range types {
 		blocked.Data[typ/32] &^= 1 << (typ % 32)
 	}
-	if s.family == cluster.IPv4 {
+	if s.family == inet.IPv4 {
 		return unix.SetsockoptInt(s.fd, unix.SOL_RAW, unix.ICMP_FILTER, int(int32(blocked.Data[0])))
 	}
 	return unix.SetsockoptICMPv6Filter(s.fd, unix.IPPROTO_ICMPV6, unix.ICMPV6_FILTER, &blocked)
@@ -106,7 +106,7 @@ func (s *socket) send(to netip.Addr, size int, kind byte, token uint64) {
 	copy(b[4:], magic[:2])
 	binary.BigEndian.PutUint16(b[6:], uint16(token))
 	binary.BigEndian.AppendUint64(append(append(b[icmpHeader:icmpHeader], magic...), kind), token)
-	if s.family == cluster.IPv4 {
+	if s.family == inet.IPv4 {
 		binary.BigEndian.PutUint16(b[2:], checksum(b)) // the kernel does IPv6's
 	}
 	_ = unix.Sendto(s.fd, b, 0, sockaddr(to))

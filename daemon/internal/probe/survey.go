@@ -6,8 +6,8 @@ import (
 	"slices"
 	"time"
 
-	"k3snet.io/k3snet/daemon/internal/cluster"
 	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/internal/inet"
 )
 
 // A survey's round ends early if every probe has been answered.
@@ -27,7 +27,7 @@ func Survey(ctx context.Context, peers []plan.Peer) (map[netip.Prefix]Verdict, e
 			t := &target{hop: hop, inner: inner(peer.Node, hop), verdict: Verdict{State: Unknown}}
 			for _, a := range []netip.Addr{t.inner, hop.Endpoint} {
 				if a.IsValid() {
-					if err := p.listen(cluster.FamilyOf(a)); err != nil {
+					if err := p.listen(inet.FamilyOf(a)); err != nil {
 						return nil, err
 					}
 				}

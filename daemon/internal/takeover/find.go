@@ -12,11 +12,12 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"k3snet.io/k3snet/daemon/internal/cluster"
-	"k3snet.io/k3snet/daemon/internal/firewall"
+	"k3snet.io/k3snet/daemon/internal/dataplane/firewall"
 	"k3snet.io/k3snet/daemon/internal/nodefiles"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/rtnl"
 	"k3snet.io/k3snet/daemon/internal/underlay"
+	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/pkg/config"
 )
 
@@ -60,7 +61,7 @@ func (n Node) tunnels() (flannels, ours []netlink.Link, err error) {
 }
 
 // published returns the offer on self if flannel wrote it.
-func published(self *cluster.Node) *cluster.Offer {
+func published(self *plan.Node) *plan.Offer {
 	if self.Listed || self.Offer == nil || !self.Offer.Flannel {
 		return nil
 	}
@@ -80,7 +81,7 @@ type Findings struct {
 
 // Find looks for flannel. Its files and annotations outlast it, and a saved rule
 // set can bring its rules back, so these weigh less than its devices.
-func (n Node) Find(self *cluster.Node) (f Findings, err error) {
+func (n Node) Find(self *plan.Node) (f Findings, err error) {
 	flannels, ours, err := n.tunnels()
 	if err != nil {
 		return f, err
@@ -107,7 +108,7 @@ func (n Node) Find(self *cluster.Node) (f Findings, err error) {
 
 // Stranded returns an error if all peers run flannel and none would talk to a
 // node that publishes want. On a new node flannel is then about to start.
-func Stranded(self *cluster.Node, nodes []*cluster.Node, want *cluster.Offer) (err error) {
+func Stranded(self *plan.Node, nodes []*plan.Node, want *plan.Offer) (err error) {
 	for _, peer := range nodes {
 		switch o := peer.Offer; {
 		case o == nil || peer.Name == self.Name:
@@ -124,7 +125,7 @@ func Stranded(self *cluster.Node, nodes []*cluster.Node, want *cluster.Offer) (e
 
 // Mismatch returns an error if publishing want, or setting up its tunnels,
 // would cut the node off from flannel's peers.
-func (n Node) Mismatch(self *cluster.Node, want *cluster.Offer) error {
+func (n Node) Mismatch(self *plan.Node, want *plan.Offer) error {
 	flannels, _, err := n.tunnels()
 	if err != nil {
 		return err
@@ -150,7 +151,7 @@ func (n Node) Mismatch(self *cluster.Node, want *cluster.Offer) error {
 	}
 	moves := func(theirs, ours netip.Addr) {
 		fix := fmt.Sprintf("give --iface=%s, or --public-ip if that address is not the node's own", theirs)
-		if f := cluster.FamilyOf(theirs); ours.IsValid() && (ours == self.Own.Overwrite[f] || ours == self.Own.Public[f]) {
+		if f := inet.FamilyOf(theirs); ours.IsValid() && (ours == self.Own.Overwrite[f] || ours == self.Own.Public[f]) {
 			fix = "remove the Node annotation that names the latter, or restart flannel so that it follows it too"
 		}
 		problems = append(problems, fmt.Sprintf("flannel uses address %s but k3snet would use %s: %s", theirs, ours, fix))
@@ -167,11 +168,11 @@ func (n Node) Mismatch(self *cluster.Node, want *cluster.Offer) error {
 		if theirs.BackendType == "vxlan" {
 			differs("VNI", "vxlan.vni", "--vxlan-vni", theirs.VNI, want.VNI)
 		}
-		for _, f := range cluster.Families {
+		for _, f := range inet.Families {
 			if !theirs.Public[f].IsValid() {
 				continue
 			}
-			if port := theirs.WireGuardPorts[f]; port != 0 && (f == cluster.IPv4 || n.Config.WireGuard.Mode == config.WireGuardSeparate) {
+			if port := theirs.WireGuardPorts[f]; port != 0 && (f == inet.IPv4 || n.Config.WireGuard.Mode == config.WireGuardSeparate) {
 				differs("WireGuard port", [2]string{"wireguard.port", "wireguard.portV6"}[f], [2]string{"--wireguard-port", "--wireguard-port-v6"}[f], port, want.WireGuardPorts[f])
 			}
 			if !n.Config.Families.For(theirs.Public[f]) {
@@ -191,7 +192,7 @@ func (n Node) Mismatch(self *cluster.Node, want *cluster.Offer) error {
 		differs("VXLAN port", "vxlan.port", "--vxlan-port", v.Port, n.Config.VXLAN.Port)
 		differs("GBP", "vxlan.gbp", "--vxlan-gbp", v.GBP, n.Config.VXLAN.GBP)
 		local := underlay.Addr(v.SrcAddr)
-		if f := cluster.FamilyOf(local); len(problems) == 0 && local.IsValid() && local != want.Local[f] && local != want.Public[f] {
+		if f := inet.FamilyOf(local); len(problems) == 0 && local.IsValid() && local != want.Local[f] && local != want.Public[f] {
 			moves(local, want.Local[f])
 		}
 	}
@@ -204,9 +205,9 @@ func (n Node) Mismatch(self *cluster.Node, want *cluster.Offer) error {
 // names returns what k3snet and flannel each call the device that does link's job.
 func names(link netlink.Link) (ours, flannels string) {
 	a := link.Attrs()
-	f := cluster.IPv4
+	f := inet.IPv4
 	if strings.Contains(a.Name, "-v6") || strings.HasPrefix(a.Name, "k3snet6") {
-		f = cluster.IPv6
+		f = inet.IPv6
 	}
 	if v, ok := link.(*netlink.Vxlan); ok {
 		return plan.VXLANName(f, v.VxlanId), [2]string{"flannel.", "flannel-v6."}[f] + strconv.Itoa(v.VxlanId)

@@ -12,15 +12,16 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"k3snet.io/k3snet/daemon/internal/cluster"
-	"k3snet.io/k3snet/daemon/internal/firewall"
+	"k3snet.io/k3snet/daemon/internal/dataplane/firewall"
+	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/rtnl"
 	"k3snet.io/k3snet/daemon/internal/underlay"
+	"k3snet.io/k3snet/internal/inet"
 )
 
 // Release puts tunnels, routes and the WireGuard key in the form that flanneld
 // expects to find when it starts. Traffic goes on.
-func (n Node) Release(self *cluster.Node) error {
+func (n Node) Release(self *plan.Node) error {
 	var backend string
 	if self.Offer != nil {
 		backend = self.Offer.BackendType
@@ -125,14 +126,14 @@ func (n Node) FlannelServes() error {
 		if env[key] == "" {
 			continue
 		}
-		masquerades, forwards := firewall.FlannelRules(cluster.Family(f))
+		masquerades, forwards := firewall.FlannelRules(inet.Family(f))
 		// flanneld writes its forward rules last. They can be turned off, and
 		// k3s masquerades IPv6 only on request.
 		switch masquerading := strings.EqualFold(env["FLANNEL_IPMASQ"], "true"); {
-		case forwards && (masquerades || !masquerading || cluster.Family(f) == cluster.IPv6):
+		case forwards && (masquerades || !masquerading || inet.Family(f) == inet.IPv6):
 		case !n.Config.Firewall.AcceptForward && (masquerades || !masquerading && len(n.conflists()) > 0):
 		default:
-			return fmt.Errorf("waiting for flanneld to install its %s rules", cluster.Family(f))
+			return fmt.Errorf("waiting for flanneld to install its %s rules", inet.Family(f))
 		}
 	}
 	return nil

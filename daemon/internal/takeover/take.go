@@ -10,16 +10,16 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"k3snet.io/k3snet/daemon/internal/cluster"
-	"k3snet.io/k3snet/daemon/internal/firewall"
+	"k3snet.io/k3snet/daemon/internal/dataplane/firewall"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/rtnl"
+	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/pkg/config"
 )
 
 // Adopt makes flannel's tunnels and WireGuard key ours, and disturbs no packet.
 // From then on they are kept, repaired or dropped like any that we made.
-func (n Node) Adopt(self *cluster.Node) error {
+func (n Node) Adopt(self *plan.Node) error {
 	if theirs := published(self); theirs != nil && theirs.BackendType == "wireguard" {
 		if err := copyKey(flannelKeyFile, n.Config.WireGuard.KeyFile, theirs.WireGuardKey); err != nil {
 			// Peers follow a new key, at the cost of a longer gap.
@@ -72,7 +72,7 @@ func (n Node) Clear(p *plan.Plan) error {
 
 // flannelMetric is what the kernel gives a route that names no metric.
 func flannelMetric(dst netip.Prefix) uint32 {
-	return [2]uint32{0, 1024}[cluster.FamilyOf(dst.Addr())]
+	return [2]uint32{0, 1024}[inet.FamilyOf(dst.Addr())]
 }
 
 // clearRoutes deletes flannel's routes on the uplink, which beat ours. They bear
@@ -98,7 +98,7 @@ func (n Node) clearRoutes(p *plan.Plan) error {
 	var doomed []rtnl.Route
 	var errs []error
 	for _, rt := range routes {
-		own := p.Range(cluster.FamilyOf(rt.Dst.Addr()))
+		own := p.Range(inet.FamilyOf(rt.Dst.Addr()))
 		if rt.Protocol != unix.RTPROT_BOOT || rt.Metric != flannelMetric(rt.Dst) {
 			continue
 		}

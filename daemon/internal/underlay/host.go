@@ -13,44 +13,20 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/rtnl"
 	"k3snet.io/k3snet/daemon/internal/sysctl"
 )
 
-// Host is what the kernel says of the node's network.
-type Host struct {
-	// Links are those with a usable address or a route, in kernel order.
-	Links []Link
-	// Routes are the main table's unicast routes that are not k3snet's.
-	Routes []rtnl.Route
-	// ReachLink and ReachSource are how the kernel would reach the target
-	// given to Read.
-	ReachLink   int32
-	ReachSource netip.Addr
-}
-
-// Link is a network interface.
-type Link struct {
-	Index    int32
-	Name     string
-	MTU      int
-	Loopback bool
-	// StrictRP is set if the kernel drops IPv4 packets that arrive here from a
-	// source that it routes elsewhere.
-	StrictRP bool
-	// Addresses are the usable ones, the best first.
-	Addresses []netip.Prefix
-}
-
 // Read asks the kernel. ours tells the links that carry pods, which are never
 // an uplink. target may be the zero Addr.
-func Read(h *netlink.Handle, conn *rtnl.Conn, target netip.Addr, ours func(*netlink.LinkAttrs) bool) (Host, error) {
-	var host Host
+func Read(h *netlink.Handle, conn *rtnl.Conn, target netip.Addr, ours func(*netlink.LinkAttrs) bool) (plan.Host, error) {
+	var host plan.Host
 	addrs, err := Retry(func() ([]netlink.Addr, error) { return h.AddrList(nil, netlink.FAMILY_ALL) })
 	if err != nil {
 		return host, fmt.Errorf("listing addresses: %w", err)
 	}
-	host.Routes, err = conn.Routes(func(r rtnl.Route) bool {
+	routes, err := conn.Routes(func(r rtnl.Route) bool {
 		return r.Protocol != rtnl.Protocol && r.Type == unix.RTN_UNICAST && r.Link != 0 && (!r.Dst.Addr().Is6() || !r.Dst.Addr().IsLinkLocalUnicast())
 	})
 	if err != nil {
@@ -64,7 +40,8 @@ func Read(h *netlink.Handle, conn *rtnl.Conn, target netip.Addr, ours func(*netl
 			byLink[int32(a.LinkIndex)] = append(byLink[int32(a.LinkIndex)], p)
 		}
 	}
-	for _, r := range host.Routes {
+	for _, r := range routes {
+		host.Routes = append(host.Routes, plan.Route{Dst: r.Dst, Gateway: r.Gateway, Link: r.Link, MTU: r.MTU})
 		if _, ok := byLink[r.Link]; !ok {
 			byLink[r.Link] = nil
 		}
@@ -78,13 +55,13 @@ func Read(h *netlink.Handle, conn *rtnl.Conn, target netip.Addr, ours func(*netl
 			return host, fmt.Errorf("reading link %d: %w", index, err)
 		}
 		if a := link.Attrs(); !ours(a) {
-			host.Links = append(host.Links, Link{
+			host.Links = append(host.Links, plan.Link{
 				Index: index, Name: a.Name, MTU: a.MTU, Loopback: a.Flags&net.FlagLoopback != 0,
 				StrictRP: sysctl.StrictRP(a.Name), Addresses: prefixes,
 			})
 		}
 	}
-	slices.SortFunc(host.Links, func(a, b Link) int { return cmp.Compare(a.Index, b.Index) })
+	slices.SortFunc(host.Links, func(a, b plan.Link) int { return cmp.Compare(a.Index, b.Index) })
 
 	if target.IsValid() {
 		// With no route the selector finds nothing, and Select says so.

@@ -1,0 +1,125 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/google/nftables"
+
+	"k3snet.io/k3snet/daemon/internal/dataplane/firewall"
+	"k3snet.io/k3snet/daemon/internal/kube"
+	"k3snet.io/k3snet/daemon/internal/status"
+)
+
+type right struct {
+	Verb        string `json:"verb"`
+	Resource    string `json:"resource"`
+	Subresource string `json:"subresource,omitempty"`
+	Namespace   string `json:"namespace,omitempty"`
+	Name        string `json:"name,omitempty"`
+}
+
+func (r right) String() string {
+	return strings.TrimSuffix(r.Verb+" "+r.Resource+"/"+r.Subresource, "/")
+}
+
+func checkRBAC(ctx context.Context, f *facts) ([]Finding, error) {
+	if f.cfg.Node.NodesFile != "" {
+		return nil, errNotApplicable
+	}
+	const fix = "apply the ClusterRole and its binding from conf/k3snet.yaml, or from conf/k3snet-host.yaml for a daemon on the host"
+	missing, err := missingRights(ctx, f)
+	if len(missing) > 0 {
+		return []Finding{{"the daemon's credentials lack these RBAC rights: " + strings.Join(missing, ", "), fix}}, nil
+	}
+	if kube.Code(err) == http.StatusUnauthorized {
+		return []Finding{{"the API server refuses the daemon's credentials: " + err.Error(), "renew its kubeconfig, or restart its pod for a new token"}}, nil
+	}
+	for _, c := range f.status.Conditions {
+		if c.Name == status.Credentials && !c.OK {
+			return []Finding{{c.Message, c.Advice}}, nil
+		}
+	}
+	return nil, err
+}
+
+func missingRights(ctx context.Context, f *facts) (missing []string, _ error) {
+	client, err := kube.Connect(f.cfg.Node.Kubeconfig, f.cfg.Node.APIURL)
+	if err != nil {
+		return nil, fmt.Errorf("the daemon's credentials are not at hand: %w", err)
+	}
+	ctx, cancel := context.WithTimeout(ctx, apiTimeout)
+	defer cancel()
+	rights := []right{
+		{Verb: "list", Resource: "nodes"},
+		{Verb: "watch", Resource: "nodes"},
+		{Verb: "patch", Resource: "nodes", Subresource: "status", Name: f.status.Node.Name},
+		{Verb: "create", Resource: "events", Namespace: "default"},
+	}
+	if n := f.cfg.Node; n.Name == "" && n.PodName != "" {
+		rights = append(rights, right{Verb: "get", Resource: "pods", Namespace: n.PodNamespace, Name: n.PodName})
+	}
+	for _, r := range rights {
+		var answer struct{ Status struct{ Allowed bool } }
+		review := map[string]any{"spec": map[string]any{"resourceAttributes": r}}
+		if err := client.Create(ctx, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review, &answer); err != nil {
+			return missing, err
+		}
+		if !answer.Status.Allowed {
+			missing = append(missing, r.String())
+		}
+	}
+	return missing, nil
+}
+
+func checkPolicies(ctx context.Context, f *facts) ([]Finding, error) {
+	if f.cfg.Node.NodesFile != "" {
+		return nil, errNotApplicable
+	}
+	if !f.privileged {
+		return nil, errNoRights
+	}
+	if enforced(f) {
+		return nil, nil
+	}
+	hint := errors.New("give --kubeconfig with the right to list NetworkPolicies")
+	if f.client == nil {
+		return nil, hint
+	}
+	ctx, cancel := context.WithTimeout(ctx, apiTimeout)
+	defer cancel()
+	var list struct {
+		Items []struct {
+			Metadata struct{ Namespace, Name string }
+		}
+	}
+	err := f.client.Get(ctx, "/apis/networking.k8s.io/v1/networkpolicies?limit=1", &list)
+	if kube.Refused(err) {
+		return nil, hint
+	}
+	if err != nil || len(list.Items) == 0 {
+		return nil, err
+	}
+	first := list.Items[0].Metadata
+	return []Finding{{
+		fmt.Sprintf("the cluster has NetworkPolicies, such as %s/%s, and nothing on this node seems to enforce them", first.Namespace, first.Name),
+		"k3snet enforces none: run a policy controller, such as k3s's own (do not pass --disable-network-policy), kube-router or kube-network-policies",
+	}}, nil
+}
+
+// enforcerSigns are in the names of the policy engines' tables, chains and links.
+var enforcerSigns = regexp.MustCompile(`(?i)\b(KUBE-NWPLCY|KUBE-ROUTER|cali-|calico|cilium|antrea|WEAVE-NPC)|network-?polic`)
+
+func enforced(f *facts) bool {
+	chains, _ := (&nftables.Conn{}).ListChains()
+	links, _ := net.Interfaces()
+	return slices.ContainsFunc(chains, func(c *nftables.Chain) bool { return enforcerSigns.MatchString(c.Table.Name + " " + c.Name) }) ||
+		slices.ContainsFunc(links, func(l net.Interface) bool { return enforcerSigns.MatchString(l.Name) }) ||
+		slices.ContainsFunc(f.legacy, func(t firewall.LegacyTable) bool { return enforcerSigns.MatchString(t.Rules) })
+}

@@ -1,0 +1,169 @@
+package status
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"time"
+
+	"k3snet.io/k3snet/daemon/internal/nodefiles"
+	"k3snet.io/k3snet/pkg/config"
+	"k3snet.io/k3snet/pkg/podnet"
+)
+
+// Status is the daemon's account of the node. Fields are only ever added.
+type Status struct {
+	Version    string       `json:"version"`
+	Ready      bool         `json:"ready"`
+	Node       Self         `json:"node"`
+	Conditions []Condition  `json:"conditions"`
+	Peers      []Peer       `json:"peers"`
+	Pods       []podnet.Pod `json:"pods"`
+	Addresses  []Range      `json:"addresses"`
+	// Drops counts the packets that the firewall dropped, by kind, and
+	// RefusedSources has some that sent VXLAN in the last five minutes.
+	Drops          map[string]uint64 `json:"drops"`
+	RefusedSources []netip.Addr      `json:"refusedSources"`
+	// Repairs counts what was found changed and put back, by kind.
+	Repairs map[string]uint64 `json:"repairs"`
+	// FastPath is set while the fast path runs.
+	FastPath *FastPathStatus `json:"fastPath,omitempty"`
+}
+
+// FastPathStatus counts from the daemon's start.
+type FastPathStatus struct {
+	Pods       int `json:"pods"`
+	ShapedPods int `json:"shapedPods"`
+	// Packets skipped netfilter, by path: local, vxlan or direct.
+	Packets map[string]uint64 `json:"packets"`
+	// Encapsulated and Decapsulated packets skipped the VXLAN device.
+	Encapsulated uint64 `json:"encapsulated"`
+	Decapsulated uint64 `json:"decapsulated"`
+	Leases       uint64 `json:"leases"`
+	// Limits names the devices that are left to the kernel, and why.
+	Limits []string `json:"limits,omitempty"`
+}
+
+// Self describes this node.
+type Self struct {
+	Name            string         `json:"name"`
+	Mode            string         `json:"mode"`
+	Backend         string         `json:"backend"`
+	Firewall        string         `json:"firewall"`
+	AcceptForward   bool           `json:"acceptForward"`
+	Interface       string         `json:"interface"`
+	Addresses       []netip.Addr   `json:"addresses"`
+	PublicAddresses []netip.Addr   `json:"publicAddresses"`
+	PodCIDRs        []netip.Prefix `json:"podCIDRs"`
+	MTU             int            `json:"mtu"`
+	Bridge          string         `json:"bridge"`
+	CNIBinDir       string         `json:"cniBinDir"`
+	CNIConfDir      string         `json:"cniConfDir"`
+	Tunnels         []Tunnel       `json:"tunnels"`
+	// WireGuardKey is the public key.
+	WireGuardKey string `json:"wireguardKey,omitempty"`
+}
+
+// Tunnel describes a tunnel device.
+type Tunnel struct {
+	Name string `json:"name"`
+	Path string `json:"path"`
+	Port int    `json:"port"`
+	VNI  int    `json:"vni,omitempty"`
+	MTU  int    `json:"mtu"`
+	// Userspace is set if the daemon itself carries the packets.
+	Userspace bool `json:"userspace,omitempty"`
+}
+
+// The states of a peer, besides those of probe.State.
+const (
+	// PeerWaiting has no podCIDR or no daemon yet.
+	PeerWaiting = "waiting"
+	// PeerSkipped has no route, or lacks one of two.
+	PeerSkipped = "skipped"
+)
+
+// PeerStates lists them all.
+var PeerStates = []string{"ok", "unknown", PeerWaiting, PeerSkipped, "down", "blocked", "mtu"}
+
+// Peer describes another node.
+type Peer struct {
+	Name string `json:"name"`
+	// State is the worst of its routes'. Reason and Advice explain it.
+	State  string `json:"state"`
+	Reason string `json:"reason,omitempty"`
+	Advice string `json:"advice,omitempty"`
+	// Flannel is set if the node runs flannel.
+	Flannel bool `json:"flannel,omitempty"`
+	// Duplicate names another node with the same address.
+	Duplicate string  `json:"duplicate,omitempty"`
+	Routes    []Route `json:"routes"`
+}
+
+// Route describes how one podCIDR is reached.
+type Route struct {
+	PodCIDR  netip.Prefix `json:"podCIDR"`
+	Path     string       `json:"path"`
+	Endpoint netip.Addr   `json:"endpoint,omitzero"`
+	State    string       `json:"state"`
+	MTU      int          `json:"mtu"`
+	// WorkingMTU is the largest packet that passes, in state "mtu".
+	WorkingMTU int `json:"workingMTU,omitempty"`
+}
+
+// Range tells how full a podCIDR is.
+type Range struct {
+	PodCIDR netip.Prefix `json:"podCIDR"`
+	Used    int          `json:"used"`
+	Free    uint64       `json:"free"`
+}
+
+// Fetch asks the running daemon.
+func Fetch(ctx context.Context) (*Status, error) {
+	data, err := get(ctx, "/status")
+	if err != nil {
+		return nil, err
+	}
+	status := &Status{}
+	return status, json.Unmarshal(data, status)
+}
+
+// FetchConfig returns the running daemon's settings, without secrets.
+func FetchConfig(ctx context.Context) (config.Config, error) {
+	text, err := get(ctx, "/config")
+	if err != nil {
+		return config.Config{}, err
+	}
+	return config.Parse(text)
+}
+
+func get(ctx context.Context, path string) ([]byte, error) {
+	client := http.Client{Timeout: 30 * time.Second, Transport: &http.Transport{
+		DisableKeepAlives: true,
+		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+			return (&net.Dialer{}).DialContext(ctx, "unix", nodefiles.Socket)
+		},
+	}}
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://daemon"+path, nil)
+	if err != nil {
+		return nil, err
+	}
+	resp, err := client.Do(req)
+	if failed, ok := errors.AsType[*url.Error](err); ok {
+		return nil, failed.Err // the URL is made up
+	}
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = resp.Body.Close() }()
+	if resp.StatusCode != http.StatusOK {
+		return nil, fmt.Errorf("the daemon answered %s", resp.Status)
+	}
+	return io.ReadAll(resp.Body)
+}

@@ -1,0 +1,33 @@
+// Package layout says where k3snet keeps things on a node, and how it marks them.
+// Releases must agree on all of it.
+package layout
+
+// The fixed places.
+const (
+	// RunDir does not survive a reboot.
+	RunDir     = "/run/k3snet"
+	NodeFile   = RunDir + "/node.json"
+	Socket     = RunDir + "/daemon.sock"
+	DaemonLock = RunDir + "/daemon.lock"
+	StateDir   = "/var/lib/k3snet"
+	// LeaseRoot has a directory of leases for each CNI network.
+	LeaseRoot = "/var/lib/cni/networks"
+)
+
+// Network is the CNI network's name. It is flannel's, so that its leases stay in force.
+const Network = "cbr0"
+
+// RouteProtocol marks the routes that k3snet owns.
+const RouteProtocol = 107
+
+// ForwardMark tells iptables' FORWARD chain which packets to accept. kube-proxy,
+// portmap, kube-router, Calico, Cilium and Tailscale use other bits.
+const ForwardMark = 0x1000
+
+// The nftables tables. Each has one writer.
+const (
+	DaemonTable   = "k3snet"
+	HostPortTable = "k3snet-hostports"
+	// DedupeTable is followed by the bridge's name.
+	DedupeTable = "k3snet-dedupe-"
+)
