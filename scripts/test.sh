@@ -25,6 +25,10 @@ else
 fi
 
 status=0
+# The lab has no network, and a release may need modules that today's code does not.
+# Where the history is missing, the tests that need it say so.
+scripts/releases.sh || [ $? = 3 ] || status=1
+
 echo "Unit tests${RACE:+, with the race detector}"
 tested() { go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' "$1"; }
 units=$(tested ./... | grep -v '/e2e')

@@ -27,12 +27,12 @@ func (n *Node) LaunchDaemon() *Process {
 	l := n.Lab
 	l.T.Helper()
 	var args []string
-	if os.Getenv(raceVar) != "" {
+	if os.Getenv(raceVar) != "" && n.Release == nil {
 		path, err := raceDaemon()
 		l.Must(err)
 		args = append(args, path)
 	} else {
-		args = append(args, Binary(l.T, "k3snet-daemon"))
+		args = append(args, n.Release.Binary(l.T, "k3snet-daemon"))
 	}
 	if !n.Bare {
 		args = append(args, l.SourceFlag())
@@ -118,7 +118,7 @@ func (n *Node) WaitLog(text string) {
 // Command runs "k3snet-daemon args..." on the node, as root with every capability.
 func (n *Node) Command(args ...string) (Result, error) {
 	n.Lab.T.Helper()
-	return n.Exec(Cmd{Args: append([]string{Binary(n.Lab.T, "k3snet-daemon")}, args...)})
+	return n.Exec(Cmd{Args: append([]string{n.Release.Binary(n.Lab.T, "k3snet-daemon")}, args...)})
 }
 
 // Status returns the JSON that the daemon serves on its socket.

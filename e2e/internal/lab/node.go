@@ -35,6 +35,8 @@ type Node struct {
 	Bare bool
 	// Prepare is the daemon's Cmd.Prepare; see ReadOnlySysctls.
 	Prepare func() error
+	// Release, unless nil, has the k3snet-daemon that LaunchDaemon and Command run.
+	Release *Release
 	// Daemon is the latest daemon process, or nil.
 	Daemon *Process
 
