@@ -9,7 +9,6 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"k3snet.io/k3snet/daemon/internal/cluster"
-	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/daemon/internal/underlay"
@@ -150,7 +149,7 @@ func (d *daemon) reportSource(view cluster.View) {
 		return
 	}
 	var refused error
-	if kube.Refused(err) {
+	if view.Refused {
 		refused, err = err, nil
 	} else if err == nil && !view.Synced {
 		return // the first answer is on its way

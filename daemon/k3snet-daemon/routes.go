@@ -55,20 +55,20 @@ func routesCommand() *cobra.Command {
 }
 
 func listNodes(ctx context.Context, cfg *config.Config) ([]*plan.Node, error) {
-	store := cluster.NewStore(func() {})
-	load := cluster.NewFile(cfg.Node.NodesFile, store, "").Load
-	if cfg.Node.NodesFile == "" {
-		client, err := kube.ConnectAsCaller(cfg.Node.Kubeconfig)
-		if cfg.Node.APIURL != "" {
-			client, err = kube.Connect(cfg.Node.Kubeconfig, cfg.Node.APIURL)
-		}
-		if err != nil {
-			return nil, err
-		}
-		load = cluster.NewAPI(client, store, "", cfg.AnnotationPrefix).Load
+	var client *kube.Client
+	var err error
+	switch {
+	case cfg.Node.NodesFile != "":
+	case cfg.Node.APIURL != "":
+		client, err = kube.Connect(cfg.Node.Kubeconfig, cfg.Node.APIURL)
+	default:
+		client, err = kube.ConnectAsCaller(cfg.Node.Kubeconfig)
 	}
-	err := load(ctx)
-	return store.View().Nodes, err
+	if err != nil {
+		return nil, err
+	}
+	view, err := cluster.Load(ctx, client, cfg, "")
+	return view.Nodes, err
 }
 
 func routesAsTable(w io.Writer, routes []plan.NetworkRoute) error {

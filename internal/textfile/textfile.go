@@ -9,19 +9,43 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"syscall"
 	"unicode/utf16"
 	"unicode/utf8"
 )
 
-// Read returns the cleaned text of a file of at most limit bytes. Its errors
-// name the file.
+// Read returns the cleaned text of a file of at most limit bytes. It may be a
+// pipe, for which Read waits. Errors name the file.
 func Read(path string, limit int) ([]byte, error) {
 	f, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = f.Close() }()
+	return read(f, limit)
+}
 
+// ReadRegular is Read for callers that must not wait: it refuses a pipe or a
+// device.
+func ReadRegular(path string, limit int) ([]byte, error) {
+	f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = f.Close() }()
+	info, err := f.Stat()
+	if err != nil {
+		return nil, err
+	}
+	// Reading a directory fails by itself, and says so.
+	if !info.Mode().IsRegular() && !info.IsDir() {
+		return nil, fmt.Errorf("%s: not a regular file", path)
+	}
+	return read(f, limit)
+}
+
+func read(f *os.File, limit int) ([]byte, error) {
+	path := f.Name()
 	// The size is only a hint: pipes and devices report none.
 	var buf bytes.Buffer
 	if info, err := f.Stat(); err == nil {

@@ -1,7 +1,6 @@
 package cluster
 
 import (
-	"bufio"
 	"bytes"
 	"maps"
 	"net/netip"
@@ -25,7 +24,7 @@ var (
 	addr4, addr6 = netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("fd00::1")
 	podCIDR      = netip.MustParsePrefix("10.42.1.0/24")
 	wgKey        = strings.Repeat("A", 43) + "="
-	comparing    = cmp.Options{cmpopts.EquateComparable(netip.Addr{}, netip.Prefix{}), cmpopts.IgnoreUnexported(plan.Node{})}
+	comparing    = cmp.Options{cmpopts.EquateComparable(netip.Addr{}, netip.Prefix{}), cmpopts.IgnoreFields(plan.Node{}, "Digest")}
 )
 
 func vxlanOffer() *plan.Offer {
@@ -116,7 +115,7 @@ func TestListThatIsCutShortIsRefused(t *testing.T) {
 	api := NewAPI(nil, NewStore(func() {}), "n1", prefix)
 	end := bytes.Index(whole, raw) + len(raw)
 	for size := range end + 1 {
-		nodes, version, err := api.readList(bufio.NewReader(bytes.NewReader(whole[:size])))
+		nodes, version, err := api.readList(bytes.NewReader(whole[:size]))
 		if (err == nil) != (size == end) || err == nil && (len(nodes) != 2 || version != "9") {
 			t.Fatalf("%d of %d bytes gave %d Nodes at version %q: %v", size, end, len(nodes), version, err)
 		}
@@ -193,4 +192,15 @@ func FuzzNode(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestAnnotateSendsOnlyWhatDiffers(t *testing.T) {
+	self := decode(t, object1())
+	if patch := Annotate(self, map[string]string{TakeoverKey: "", NodeAnnotation: self.Own.Annotations[NodeAnnotation]}); patch != nil {
+		t.Errorf("nothing differs, but the patch has %v", patch.Describe())
+	}
+	patch := Annotate(self, map[string]string{TakeoverKey: "done", NodeAnnotation: ""})
+	if diff := cmp.Diff(map[string]*string{TakeoverKey: new("done"), NodeAnnotation: nil}, patch.annotations); diff != "" {
+		t.Error(diff)
+	}
 }

@@ -2,13 +2,9 @@ package cluster
 
 import (
 	"bytes"
-	"errors"
 	"hash/maphash"
-	"iter"
 	"net/netip"
 	"slices"
-
-	"google.golang.org/protobuf/encoding/protowire"
 
 	"k3snet.io/k3snet/daemon/internal/plan"
 )
@@ -17,10 +13,7 @@ import (
 // update. Walking its protobuf form and stepping over what we do not use costs
 // a small part of decoding it. Field numbers in k8s.io/api never change.
 const (
-	nodeMetadata, nodeSpec, nodeStatus = 1, 2, 3
-
-	metaName, metaUID, metaVersion, metaCreated, metaDeleted = 1, 5, 6, 8, 9
-	metaLabels, metaAnnotations                              = 11, 12
+	nodeSpec, nodeStatus = 2, 3
 
 	specPodCIDR, specPodCIDRs         = 1, 7
 	statusConditions, statusAddresses = 4, 5
@@ -30,67 +23,12 @@ const (
 // maxAddresses bounds how many addresses of each type a Node contributes.
 const maxAddresses = 32
 
-var errMalformed = errors.New("the API server sent malformed protobuf")
-
-// message is an encoded protobuf message.
-type message []byte
-
-// fields yields each field's payload; for a varint, its encoding. It ends at
-// malformed input, which valid detects.
-func (m message) fields() iter.Seq2[protowire.Number, message] {
-	return func(yield func(protowire.Number, message) bool) {
-		for rest := m; len(rest) > 0; {
-			num, typ, tag := protowire.ConsumeTag(rest)
-			if tag < 0 {
-				return
-			}
-			size := protowire.ConsumeFieldValue(num, typ, rest[tag:])
-			if size < 0 {
-				return
-			}
-			value := rest[tag : tag+size]
-			if typ == protowire.BytesType {
-				value, _ = protowire.ConsumeBytes(value)
-			}
-			if !yield(num, value) {
-				return
-			}
-			rest = rest[tag+size:]
-		}
-	}
-}
-
-func (m message) valid() bool {
-	for len(m) > 0 {
-		_, _, n := protowire.ConsumeField(m)
-		if n < 0 {
-			return false
-		}
-		m = m[n:]
-	}
-	return true
-}
-
-func (m message) field(want protowire.Number) message {
-	for num, value := range m.fields() {
-		if num == want {
-			return value
-		}
-	}
-	return nil
-}
-
-func (m message) varint(num protowire.Number) int64 {
-	v, _ := protowire.ConsumeVarint(m.field(num))
-	return int64(v)
-}
-
 // rawNode holds the parts of an encoded Node that we use. It points into the
 // encoding and is reused, so an update that changes none allocates nothing.
 type rawNode struct {
-	name, uid, version, created, podCIDR, condition message
-	deleting                                        bool
-	labels, annotations, podCIDRs, addresses        []message
+	name, uid, created, podCIDR, condition   message
+	deleting                                 bool
+	labels, annotations, podCIDRs, addresses []message
 }
 
 type decoder struct {
@@ -113,14 +51,12 @@ func (d *decoder) scan(node message) (uint64, error) {
 		_ = d.hash.WriteByte(0)
 		return m
 	}
-	for num, value := range node.field(nodeMetadata).fields() {
+	for num, value := range node.field(objectMetadata).fields() {
 		switch num {
 		case metaName:
 			r.name = value
 		case metaUID:
 			r.uid = keep(value)
-		case metaVersion:
-			r.version = value
 		case metaCreated:
 			r.created = value
 		case metaDeleted:

@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,12 +18,13 @@ const filePoll = 250 * time.Millisecond
 
 // File follows a nodes file.
 type File struct {
-	path  string
-	self  string
-	store *Store
-	read  fileStamp
+	path   string
+	self   string
+	store  *Store
+	loaded fileStamp
 }
 
+// fileStamp changes whenever a file has to be read again.
 type fileStamp struct {
 	inode   uint64
 	size    int64
@@ -39,39 +41,63 @@ func (f *File) stamp() fileStamp {
 	if unix.Stat(f.path, &st) != nil {
 		return fileStamp{}
 	}
+	if st.Mode&unix.S_IFMT != unix.S_IFREG {
+		// A pipe that gave the first list has no second one.
+		return fileStamp{inode: st.Ino}
+	}
 	return fileStamp{inode: st.Ino, size: st.Size, changed: st.Ctim}
 }
 
-// Load reads the file once. After an error the store keeps the last good list.
-func (f *File) Load(context.Context) error {
-	f.read = f.stamp()
-	entries, err := nodesfile.Read(f.path)
-	if err != nil {
-		return err
+// Load reads the file for the first time. It may be a pipe.
+func (f *File) Load(ctx context.Context) error { return f.load(ctx, nodesfile.Read) }
+
+// load leaves the last good list in the store if it fails.
+func (f *File) load(ctx context.Context, read func(path string) ([]nodesfile.Entry, error)) error {
+	f.loaded = f.stamp()
+	// Nothing can interrupt the opening of a pipe, so it is left behind if ctx ends.
+	var entries []nodesfile.Entry
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		entries, err = read(f.path)
+		done <- err
+	}()
+	select {
+	case <-ctx.Done():
+		return fmt.Errorf("reading %s: %w", f.path, context.Cause(ctx))
+	case err := <-done:
+		if err != nil {
+			return err
+		}
 	}
-	nodes := make(map[string]*plan.Node, len(entries))
-	for _, e := range entries {
-		n := &plan.Node{Name: e.Name, PodCIDRs: e.PodCIDRs, Internal: e.Addresses, External: e.PublicAddresses, Listed: true}
-		n.Offer = &plan.Offer{
-			Local:          inet.PairOf(e.Addresses...),
-			Public:         inet.PairOf(append(inet.PairOf(e.PublicAddresses...).List(), e.Addresses...)...),
-			WireGuardKey:   e.WireGuardKey,
-			WireGuardPorts: [2]int{e.WireGuardPort, e.WireGuardPort},
-		}
-		if n.Name == f.self {
-			n.Own = &plan.Own{Overwrite: inet.PairOf(e.PublicAddresses...)}
-		}
-		nodes[n.Name] = n
+	nodes := make([]*plan.Node, len(entries))
+	for i, e := range entries {
+		nodes[i] = f.node(e)
 	}
 	f.store.replace(nodes)
 	return nil
+}
+
+func (f *File) node(e nodesfile.Entry) *plan.Node {
+	public := inet.PairOf(e.PublicAddresses...)
+	n := &plan.Node{Name: e.Name, PodCIDRs: e.PodCIDRs, Internal: e.Addresses, External: e.PublicAddresses, Listed: true}
+	n.Offer = &plan.Offer{
+		Local:          inet.PairOf(e.Addresses...),
+		Public:         inet.PairOf(append(public.List(), e.Addresses...)...),
+		WireGuardKey:   e.WireGuardKey,
+		WireGuardPorts: [2]int{e.WireGuardPort, e.WireGuardPort},
+	}
+	if n.Name == f.self {
+		n.Own = &plan.Own{Overwrite: public}
+	}
+	return n
 }
 
 // Follow keeps the store current until ctx ends.
 func (f *File) Follow(ctx context.Context) {
 	tick := time.NewTicker(filePoll)
 	defer tick.Stop()
-	last := f.read
+	last := f.loaded
 	for {
 		select {
 		case <-ctx.Done():
@@ -80,10 +106,8 @@ func (f *File) Follow(ctx context.Context) {
 		}
 		// Half a file can be valid, so wait until it has stopped changing.
 		now := f.stamp()
-		if now != f.read && now == last {
-			if err := f.Load(ctx); err != nil {
-				f.store.setErr(err)
-			}
+		if now != f.loaded && now == last {
+			f.store.setErr(f.load(ctx, nodesfile.ReadRegular), false)
 		}
 		last = now
 	}

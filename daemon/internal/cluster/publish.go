@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/url"
+	"slices"
 	"time"
 
 	"k3snet.io/k3snet/daemon/internal/kube"
@@ -66,18 +67,31 @@ func toggleSpace(text string) string {
 // Withdraw returns the patch that removes all that the daemon wrote on self,
 // or nil if there is nothing. flannel's annotations go only if they are ours.
 func Withdraw(self *plan.Node, prefix string) *Patch {
-	p := &Patch{node: self}
+	p := &Patch{node: self, annotations: map[string]*string{}}
 	if _, ours := self.Own.Annotations[NodeAnnotation]; ours {
 		p.annotations = annotationChanges(self, nil, prefix)
 	}
 	if _, ok := self.Own.Annotations[TakeoverKey]; ok {
-		if p.annotations == nil {
-			p.annotations = map[string]*string{}
-		}
 		p.annotations[TakeoverKey] = nil
 	}
 	if self.Own.Reason == ReasonUp {
 		p.condition = object{"type": networkUnavailable, "$patch": "delete"}
+	}
+	return p.orNil()
+}
+
+// Annotate returns the patch that gives these values to self's annotations under
+// k3snet.io/, or nil if it has them already. An empty value removes one.
+func Annotate(self *plan.Node, values map[string]string) *Patch {
+	p := &Patch{node: self, annotations: map[string]*string{}}
+	for key, value := range values {
+		have, has := self.Own.Annotations[key]
+		switch {
+		case value == "" && has:
+			p.annotations[key] = nil
+		case value != have:
+			p.annotations[key] = &value
+		}
 	}
 	return p.orNil()
 }
@@ -105,7 +119,7 @@ func (p *Patch) orNil() *Patch {
 	return p
 }
 
-// Describe lists what the patch touches.
+// Describe lists what the patch touches, in a fixed order.
 func (p *Patch) Describe() []string {
 	var out []string
 	for key := range p.annotations {
@@ -114,6 +128,7 @@ func (p *Patch) Describe() []string {
 	if p.condition != nil {
 		out = append(out, fmt.Sprintf("condition %s of Node %s", networkUnavailable, p.node.Name))
 	}
+	slices.Sort(out)
 	return out
 }
 

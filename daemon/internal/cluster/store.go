@@ -1,9 +1,8 @@
-// Package cluster knows the Nodes: it follows them in the API or in a file,
-// and publishes this node's part.
 package cluster
 
 import (
-	"maps"
+	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 	"sync"
@@ -11,105 +10,150 @@ import (
 	"k3snet.io/k3snet/daemon/internal/plan"
 )
 
-// Store holds the Nodes as last seen. It is safe for concurrent use.
-type Store struct {
-	changed func()
-
-	mu       sync.Mutex
-	nodes    map[string]*plan.Node
-	sorted   []*plan.Node // nil after a change
-	synced   bool
-	arrivals uint64
-	err      error
-}
-
-// NewStore returns an empty Store. changed must not block.
-func NewStore(changed func()) *Store {
-	return &Store{changed: changed}
-}
-
 // View is the cluster at one moment.
 type View struct {
 	// Synced is false until a complete list has arrived.
 	Synced bool
-	// Nodes are sorted by name and shared: do not change them.
+	// Nodes are sorted by name and shared: do not change them. Views have the
+	// very same slice until a Node changes, and a Node that has not changed
+	// keeps its pointer.
 	Nodes []*plan.Node
 	// Err says why Nodes may be out of date.
 	Err error
+	// Refused is set if Err is about credentials or rights, and is not the
+	// brief refusal of an API server that is restarting.
+	Refused bool
 }
 
 // Node returns the named Node, or nil.
 func (v View) Node(name string) *plan.Node {
-	i, ok := slices.BinarySearchFunc(v.Nodes, name, func(n *plan.Node, name string) int { return strings.Compare(n.Name, name) })
-	if !ok {
-		return nil
+	if i, found := v.search(name); found {
+		return v.Nodes[i]
 	}
-	return v.Nodes[i]
+	return nil
+}
+
+func (v View) search(name string) (int, bool) {
+	return slices.BinarySearchFunc(v.Nodes, name, func(n *plan.Node, name string) int { return strings.Compare(n.Name, name) })
+}
+
+// Store holds the Nodes as last seen. It is safe for concurrent use.
+type Store struct {
+	changed func()
+
+	mu   sync.Mutex
+	view View
+	// shared is set while a caller may hold view.Nodes.
+	shared   bool
+	arrivals uint64
+}
+
+// NewStore returns an empty Store. changed is called when the View has changed,
+// and must not block.
+func NewStore(changed func()) *Store {
+	return &Store{changed: changed}
 }
 
 // View returns the present state.
 func (s *Store) View() View {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.sorted == nil {
-		s.sorted = slices.SortedFunc(maps.Values(s.nodes), func(a, b *plan.Node) int { return strings.Compare(a.Name, b.Name) })
-	}
-	return View{Synced: s.synced, Nodes: s.sorted, Err: s.err}
+	s.shared = true
+	return s.view
 }
 
 func (s *Store) get(name string) *plan.Node {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.nodes[name]
+	return s.view.Node(name)
 }
 
-// stamp gives a Node that is not yet stored its place in the order of arrival.
-func (s *Store) stamp(n *plan.Node) {
-	old := s.nodes[n.Name]
+// update runs change under the lock. change reports whether it did anything.
+func (s *Store) update(change func() bool) {
+	s.mu.Lock()
+	s.arrivals++
+	changed := change()
+	s.mu.Unlock()
+	if changed {
+		s.changed()
+	}
+}
+
+// admit gives n its place in the order of arrival. It returns the stored Node
+// if that says the same, and else n.
+func (s *Store) admit(n *plan.Node) *plan.Node {
+	old := s.view.Node(n.Name)
 	switch {
 	case old == n:
+		return old
 	case old != nil && old.UID == n.UID && slices.Equal(old.Ranges(), n.Ranges()):
 		n.Arrival = old.Arrival
 	default:
 		n.Arrival = s.arrivals
 	}
+	if reflect.DeepEqual(old, n) {
+		return old
+	}
+	return n
 }
 
-func (s *Store) update(change func()) {
-	s.mu.Lock()
-	s.arrivals++
-	change()
-	s.sorted = nil
-	s.mu.Unlock()
-	s.changed()
+// unshare makes view.Nodes safe to change.
+func (s *Store) unshare() {
+	if s.shared {
+		s.view.Nodes, s.shared = slices.Clone(s.view.Nodes), false
+	}
 }
 
-func (s *Store) replace(nodes map[string]*plan.Node) {
-	s.update(func() {
-		for _, n := range nodes {
-			s.stamp(n)
+// replace takes over a complete list, in any order.
+func (s *Store) replace(nodes []*plan.Node) {
+	slices.SortFunc(nodes, func(a, b *plan.Node) int { return strings.Compare(a.Name, b.Name) })
+	s.update(func() bool {
+		for i, n := range nodes {
+			nodes[i] = s.admit(n)
 		}
-		s.nodes, s.synced, s.err = nodes, true, nil
+		if slices.Equal(nodes, s.view.Nodes) {
+			wasCurrent := s.view.Synced && s.view.Err == nil
+			s.view = View{Synced: true, Nodes: s.view.Nodes}
+			return !wasCurrent
+		}
+		s.view, s.shared = View{Synced: true, Nodes: nodes}, false
+		return true
 	})
 }
 
 func (s *Store) put(n *plan.Node) {
-	s.update(func() {
-		s.stamp(n)
-		s.nodes[n.Name] = n
+	s.update(func() bool {
+		i, found := s.view.search(n.Name)
+		n = s.admit(n)
+		if found && s.view.Nodes[i] == n {
+			return false
+		}
+		s.unshare()
+		if found {
+			s.view.Nodes[i] = n
+		} else {
+			s.view.Nodes = slices.Insert(s.view.Nodes, i, n)
+		}
+		return true
 	})
 }
 
 func (s *Store) remove(name string) {
-	s.update(func() { delete(s.nodes, name) })
+	s.update(func() bool {
+		i, found := s.view.search(name)
+		if found {
+			s.unshare()
+			s.view.Nodes = slices.Delete(s.view.Nodes, i, i+1)
+		}
+		return found
+	})
 }
 
-func (s *Store) setErr(err error) {
-	s.mu.Lock()
-	same := (err == nil) == (s.err == nil) && (err == nil || err.Error() == s.err.Error())
-	s.err = err
-	s.mu.Unlock()
-	if !same {
-		s.changed()
-	}
+func (s *Store) setErr(err error, refused bool) {
+	s.update(func() bool {
+		// Every attempt makes a new error, which is news only if it reads differently.
+		news := fmt.Sprint(err) != fmt.Sprint(s.view.Err) || refused != s.view.Refused
+		s.view.Err, s.view.Refused = err, refused
+		return news
+	})
 }

@@ -99,13 +99,7 @@ func (f *facts) readNodes(ctx context.Context, caller config.Node) (err error) {
 	if err != nil {
 		return err
 	}
-	store := cluster.NewStore(func() {})
-	if source.NodesFile != "" {
-		err = cluster.NewFile(source.NodesFile, store, *name).Load(ctx)
-	} else {
-		err = cluster.NewAPI(f.client, store, *name, f.cfg.AnnotationPrefix).Load(ctx)
-	}
-	f.nodes = store.View()
+	f.nodes, err = cluster.Load(ctx, f.client, &f.cfg, *name)
 	return err
 }
 

@@ -134,15 +134,15 @@ func (f *Fleet) daemonSetPath() string {
 	return "/apis/apps/v1/namespaces/" + url.PathEscape(f.Namespace) + "/daemonsets/" + Name
 }
 
-// Node is a node that the DaemonSet is meant for.
-type Node struct {
+// Target is a node that the DaemonSet is meant for.
+type Target struct {
 	Name  string
 	Ready bool
 }
 
 // Nodes lists the DaemonSet's nodes, narrowed by a label selector if one is
 // given.
-func (f *Fleet) Nodes(ctx context.Context, selector string) ([]Node, error) {
+func (f *Fleet) Nodes(ctx context.Context, selector string) ([]Target, error) {
 	var terms []string
 	if selector != "" {
 		terms = append(terms, selector)
@@ -158,9 +158,9 @@ func (f *Fleet) Nodes(ctx context.Context, selector string) ([]Node, error) {
 			Conditions []struct{ Type, Status string }
 		}
 	}](ctx, f.Client, "/api/v1/nodes", strings.Join(terms, ","))
-	var nodes []Node
+	var nodes []Target
 	for _, item := range items {
-		node := Node{Name: item.Metadata.Name}
+		node := Target{Name: item.Metadata.Name}
 		for _, c := range item.Status.Conditions {
 			node.Ready = node.Ready || c.Type == "Ready" && c.Status == "True"
 		}

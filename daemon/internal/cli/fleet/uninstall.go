@@ -112,7 +112,7 @@ func (f *Fleet) park(ctx context.Context, timeout time.Duration) error {
 	return err
 }
 
-func (f *Fleet) cleanNodes(ctx context.Context, nodes []Node, o UninstallOptions, say func(string, ...any)) (err error) {
+func (f *Fleet) cleanNodes(ctx context.Context, nodes []Target, o UninstallOptions, say func(string, ...any)) (err error) {
 	defer func() { err = errors.Join(err, f.Clean(ctx, "pods")) }()
 	var names []string
 	for i, node := range nodes {

@@ -157,11 +157,11 @@ func withdraw(ctx context.Context, client *kube.Client, cfg *config.Config, dryR
 	if err != nil {
 		return nil, err
 	}
-	store := cluster.NewStore(func() {})
-	if err := cluster.NewAPI(client, store, name, cfg.AnnotationPrefix).Load(ctx); err != nil {
+	view, err := cluster.Load(ctx, client, cfg, name)
+	if err != nil {
 		return nil, fmt.Errorf("the Node's annotations stay: %w", err)
 	}
-	self := store.View().Node(name)
+	self := view.Node(name)
 	if self == nil {
 		return nil, nil
 	}

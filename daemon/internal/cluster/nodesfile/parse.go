@@ -17,8 +17,17 @@ const maxAddresses = 64
 
 var nodeKeys = []string{"name", "addresses", "podCIDRs", "publicAddresses", "wireguardKey", "wireguardPort"}
 
-// Read parses the file at path.
-func Read(path string) ([]Node, error) {
+// ReadRegular is Read, but refuses a pipe or a device instead of waiting for it.
+func ReadRegular(path string) ([]Entry, error) {
+	text, err := textfile.ReadRegular(path, MaxSize)
+	if err != nil {
+		return nil, err
+	}
+	return parse(path, text)
+}
+
+// Read parses the file at path, which may be a pipe.
+func Read(path string) ([]Entry, error) {
 	text, err := textfile.Read(path, MaxSize)
 	if err != nil {
 		return nil, err
@@ -30,7 +39,7 @@ func Read(path string) ([]Node, error) {
 // an error, and a list with no nodes is an error: that is what a file looks
 // like while it is being rewritten. Names are put in lower case and are
 // unique; whether addresses and ranges clash is for the caller to judge.
-func Parse(data []byte) ([]Node, error) {
+func Parse(data []byte) ([]Entry, error) {
 	text, err := textfile.Clean(data, MaxSize)
 	if err != nil {
 		return nil, err
@@ -38,12 +47,12 @@ func Parse(data []byte) ([]Node, error) {
 	return parse("", text)
 }
 
-func parse(name string, text []byte) ([]Node, error) {
+func parse(name string, text []byte) ([]Entry, error) {
 	r := &document.Reader{Name: name, NoAliases: true}
-	var nodes []Node
+	var nodes []Entry
 	lines := map[string]int{}
 	add := func(v document.Value) {
-		n := parseNode(v)
+		n := parseEntry(v)
 		if first, ok := lines[n.Name]; ok && n.Name != "" {
 			v.Failf("the name %q is repeated; it is first on line %d", n.Name, first)
 			return
@@ -74,8 +83,8 @@ func parse(name string, text []byte) ([]Node, error) {
 	return nodes, nil
 }
 
-func parseNode(entry document.Value) Node {
-	var n Node
+func parseEntry(entry document.Value) Entry {
+	var n Entry
 	var named, addressed bool
 	addresses := func(list *[]netip.Addr) func(string) error {
 		return func(word string) error {
@@ -125,7 +134,7 @@ func parseNode(entry document.Value) Node {
 	return n
 }
 
-func (n *Node) addPodCIDR(word string) error {
+func (n *Entry) addPodCIDR(word string) error {
 	p, err := document.Prefix(word)
 	if err != nil {
 		return err

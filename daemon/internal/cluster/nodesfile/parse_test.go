@@ -30,7 +30,7 @@ const sampleJSON = `{
 }`
 
 func TestSpellingsReadAlike(t *testing.T) {
-	want := []Node{{
+	want := []Entry{{
 		Name:            "master1",
 		Addresses:       []netip.Addr{netip.MustParseAddr("10.101.1.1"), netip.MustParseAddr("fd00::1")},
 		PodCIDRs:        []netip.Prefix{netip.MustParsePrefix("10.201.1.0/24")},

@@ -3,8 +3,8 @@ package nodesfile
 
 import "net/netip"
 
-// Node is one entry of the file.
-type Node struct {
+// Entry is one node of the file.
+type Entry struct {
 	Name      string
 	Addresses []netip.Addr
 	PodCIDRs  []netip.Prefix
