@@ -17,7 +17,7 @@ import (
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 
-	"k3snet.io/k3snet/internal/image"
+	"k3snet.io/k3snet/tools/image/oci"
 )
 
 var (
@@ -57,21 +57,21 @@ func run(ctx context.Context) error {
 	}
 	var images []v1.Image
 	for _, goArch := range strings.Fields(*arches) {
-		arch, err := image.ParseArch(goArch)
+		arch, err := oci.ParseArch(goArch)
 		if err != nil {
 			return err
 		}
 		debs := filepath.Join(*debDir, goArch)
 		if *fetch {
 			fmt.Println("fetching iptables for", goArch)
-			if err := image.FetchDebian(ctx, arch, *mirror, debs); err != nil {
+			if err := oci.FetchDebian(ctx, arch, *mirror, debs); err != nil {
 				return err
 			}
 		}
 		if *fetchOnly {
 			continue
 		}
-		img, err := image.K3snet(arch, ".", filepath.Join(*binDir, "linux-"+goArch), debs)
+		img, err := oci.K3snet(arch, ".", filepath.Join(*binDir, "linux-"+goArch), debs)
 		if err != nil {
 			return err
 		}
@@ -80,7 +80,7 @@ func run(ctx context.Context) error {
 	if *fetchOnly {
 		return nil
 	}
-	index, err := image.Index(images...)
+	index, err := oci.Index(images...)
 	if err != nil {
 		return err
 	}
@@ -88,7 +88,7 @@ func run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := image.WriteArchive(*output, *imageName, index); err != nil {
+	if err := oci.WriteArchive(*output, *imageName, index); err != nil {
 		return err
 	}
 	fmt.Printf("wrote %s: %s@%s (%s)\n", *output, *imageName, digest, *arches)

@@ -3,7 +3,7 @@ package lab
 import (
 	"fmt"
 
-	"k3snet.io/k3snet/internal/image"
+	"k3snet.io/k3snet/tools/image/oci"
 )
 
 // flannelManifest has the shape of flannel's own where a migration can tell:
@@ -72,9 +72,9 @@ spec:
 // waits for the rollout. It takes f's Backend, CNIVersion and StandIn.
 func (c *Cluster) InstallFlannel(f Flannel) {
 	c.T.Helper()
-	files := image.Files{"/opt/bin/flanneld": Executable(c.T, f.Binary(c.T, "flanneld"))}
+	files := oci.Files{"/opt/bin/flanneld": Executable(c.T, f.Binary(c.T, "flanneld"))}
 	for _, name := range []string{"iptables", "iptables-restore", "ip6tables", "ip6tables-restore"} {
-		files["/usr/sbin/"+name] = image.File{Link: "xtables-nft-multi"}
+		files["/usr/sbin/"+name] = oci.File{Link: "xtables-nft-multi"}
 	}
 	c.Import("localhost/flannel:lab", []string{"/opt/bin/flanneld"}, IPTablesLayer(c.T), BusyboxLayer(c.T), files)
 	for _, n := range c.Nodes {

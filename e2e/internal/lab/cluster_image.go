@@ -10,16 +10,16 @@ import (
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 
-	"k3snet.io/k3snet/internal/image"
+	"k3snet.io/k3snet/tools/image/oci"
 )
 
 // PauseImage holds busybox, with sh and cp, and by default sleeps.
 const PauseImage = "localhost/pause:lab"
 
 // IPTablesLayer returns the lower layer of k3snet's image.
-func IPTablesLayer(t T) image.Files {
+func IPTablesLayer(t T) oci.Files {
 	t.Helper()
-	files, err := image.IPTables(DebDir(t))
+	files, err := oci.IPTables(DebDir(t))
 	must(t, err)
 	return files
 }
@@ -36,26 +36,26 @@ func DebDir(t T) string {
 }
 
 // BusyboxLayer returns a static busybox as /bin/busybox, sh, cp and sleep.
-func BusyboxLayer(t T) image.Files {
+func BusyboxLayer(t T) oci.Files {
 	t.Helper()
-	return image.Files{
+	return oci.Files{
 		"/bin/busybox": Executable(t, Need(t, "busybox")),
 		"/bin/sh":      {Link: "busybox"}, "/bin/cp": {Link: "busybox"}, "/bin/sleep": {Link: "busybox"},
 	}
 }
 
 // Executable reads a program of the machine's, for a layer.
-func Executable(t T, path string) image.File {
+func Executable(t T, path string) oci.File {
 	t.Helper()
 	data, err := os.ReadFile(path)
 	must(t, err)
-	return image.File{Data: data, Mode: 0o755}
+	return oci.File{Data: data, Mode: 0o755}
 }
 
 // Import builds an image and gives it to every node.
-func (c *Cluster) Import(name string, entrypoint []string, layers ...image.Files) {
+func (c *Cluster) Import(name string, entrypoint []string, layers ...oci.Files) {
 	c.T.Helper()
-	img, err := image.New(hostArch(c.T), entrypoint, layers...)
+	img, err := oci.New(hostArch(c.T), entrypoint, layers...)
 	c.Must(err)
 	c.ImportArchive(writeArchive(c.T, c.Dir, name, img))
 }
@@ -97,28 +97,28 @@ func standardImages(t T) []string {
 	builtImages.Lock()
 	defer builtImages.Unlock()
 	if builtImages.archives == nil {
-		pause, err := image.New(hostArch(t), []string{"/bin/sleep", "2147483647"}, BusyboxLayer(t))
+		pause, err := oci.New(hostArch(t), []string{"/bin/sleep", "2147483647"}, BusyboxLayer(t))
 		must(t, err)
 		Binary(t, "k3snet")
-		ours, err := image.K3snet(hostArch(t), Root(), filepath.Dir(Binary(t, "k3snet-daemon")), DebDir(t))
+		ours, err := oci.K3snet(hostArch(t), Root(), filepath.Dir(Binary(t, "k3snet-daemon")), DebDir(t))
 		must(t, err)
 		builtImages.archives = []string{writeArchive(t, scratch, PauseImage, pause), writeArchive(t, scratch, ImageName(t), ours)}
 	}
 	return builtImages.archives
 }
 
-func hostArch(t T) image.Arch {
+func hostArch(t T) oci.Arch {
 	t.Helper()
-	arch, err := image.ParseArch(runtime.GOARCH)
+	arch, err := oci.ParseArch(runtime.GOARCH)
 	must(t, err)
 	return arch
 }
 
 func writeArchive(t T, dir, name string, img v1.Image) string {
 	t.Helper()
-	index, err := image.Index(img)
+	index, err := oci.Index(img)
 	must(t, err)
 	file := filepath.Join(dir, regexp.MustCompile(`\W`).ReplaceAllString(name, "-")+".tar")
-	must(t, image.WriteArchive(file, name, index))
+	must(t, oci.WriteArchive(file, name, index))
 	return file
 }

@@ -1,4 +1,4 @@
-package image
+package oci
 
 import (
 	"os"
@@ -31,12 +31,12 @@ func WriteArchive(file, name string, index v1.ImageIndex) error {
 		return err
 	}
 	defer func() { _ = os.RemoveAll(dir) }()
-	oci, err := layout.Write(dir, empty.Index)
+	tree, err := layout.Write(dir, empty.Index)
 	if err != nil {
 		return err
 	}
 	names := map[string]string{"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name}
-	if err := oci.AppendIndex(index, layout.WithAnnotations(names)); err != nil {
+	if err := tree.AppendIndex(index, layout.WithAnnotations(names)); err != nil {
 		return err
 	}
 	files := Files{}

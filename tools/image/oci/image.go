@@ -1,6 +1,6 @@
-// Package image builds container images with no container engine. The same
+// Package oci builds container images with no container engine. The same
 // input gives the same bytes.
-package image
+package oci
 
 import (
 	"archive/tar"
