@@ -4,14 +4,16 @@ package textfile
 
 import (
 	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"syscall"
-	"unicode/utf16"
 	"unicode/utf8"
+
+	"golang.org/x/text/encoding"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 // Read returns the cleaned text of a file of at most limit bytes. It may be a
@@ -70,11 +72,13 @@ func Clean(data []byte, limit int) ([]byte, error) {
 	if len(data) > limit {
 		return nil, tooLarge(limit)
 	}
-	if order := utf16Order(data); order != nil {
-		var err error
-		if data, err = fromUTF16(data, order); err != nil {
-			return nil, err
+	if utf16 := detectUTF16(data); utf16 != nil {
+		// The decoder replaces what is damaged, so only the way back reveals it.
+		text, _ := utf16.NewDecoder().Bytes(data)
+		if back, _ := utf16.NewEncoder().Bytes(text); !bytes.Equal(back, data) {
+			return nil, errors.New("damaged or truncated UTF-16; save the file as UTF-8")
 		}
+		data = text
 	}
 	// A tool that adds a mark does not always look for one first.
 	for bom := []byte("\ufeff"); bytes.HasPrefix(data, bom); {
@@ -88,7 +92,7 @@ func Clean(data []byte, limit int) ([]byte, error) {
 		return nil, fmt.Errorf("line %d: NUL byte: the file is damaged or is not text; save it as UTF-8", lineAt(data, i))
 	}
 	if !utf8.Valid(data) {
-		i := firstInvalid(data)
+		_, i, _ := transform.Bytes(encoding.UTF8Validator, data)
 		return nil, fmt.Errorf("line %d: byte %#x is not UTF-8; save the file as UTF-8", lineAt(data, i), data[i])
 	}
 	return data, nil
@@ -104,49 +108,18 @@ func tooLarge(limit int) error {
 	return fmt.Errorf("larger than the limit of %d bytes", limit)
 }
 
-// utf16Order recognises UTF-16 by its mark, or by a first character in ASCII.
-func utf16Order(data []byte) binary.ByteOrder {
+// detectUTF16 recognises UTF-16 by its mark, or by a first character in ASCII.
+func detectUTF16(data []byte) encoding.Encoding {
 	if len(data) < 2 {
 		return nil
 	}
 	switch a, b := data[0], data[1]; {
 	case a == 0xff && b == 0xfe, a != 0 && b == 0:
-		return binary.LittleEndian
+		return unicode.UTF16(unicode.LittleEndian, unicode.IgnoreBOM)
 	case a == 0xfe && b == 0xff, a == 0 && b != 0:
-		return binary.BigEndian
+		return unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM)
 	}
 	return nil
-}
-
-func fromUTF16(data []byte, order binary.ByteOrder) ([]byte, error) {
-	errDamaged := errors.New("damaged or truncated UTF-16; save the file as UTF-8")
-	if len(data)%2 != 0 {
-		return nil, errDamaged
-	}
-	text := make([]byte, 0, len(data)/2)
-	for ; len(data) > 0; data = data[2:] {
-		r := rune(order.Uint16(data))
-		if utf16.IsSurrogate(r) {
-			if data = data[2:]; len(data) == 0 {
-				return nil, errDamaged
-			}
-			if r = utf16.DecodeRune(r, rune(order.Uint16(data))); r == utf8.RuneError {
-				return nil, errDamaged
-			}
-		}
-		text = utf8.AppendRune(text, r)
-	}
-	return text, nil
-}
-
-func firstInvalid(data []byte) int {
-	for i := 0; ; {
-		r, size := utf8.DecodeRune(data[i:])
-		if r == utf8.RuneError && size <= 1 {
-			return i
-		}
-		i += size
-	}
 }
 
 func lineAt(data []byte, offset int) int {

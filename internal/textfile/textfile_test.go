@@ -20,7 +20,7 @@ func encode16(order binary.AppendByteOrder, s string) string {
 }
 
 func TestClean(t *testing.T) {
-	const want = "a: é\n# 😀\n"
+	const want = "a: é\n# 😀 \ufffd\n"
 	for name, text := range map[string]string{
 		"clean":            want,
 		"BOM":              "\ufeff" + want,
@@ -43,6 +43,8 @@ func TestRefusals(t *testing.T) {
 		"ab\n\x00\x00":           "line 2: NUL byte",
 		"\xff\xfea":              "truncated UTF-16",
 		"\xff\xfe\x3d\xd8":       "truncated UTF-16",
+		"\xff\xfe\x00\xdea\x00":  "damaged or truncated UTF-16",
+		"\xfe\xff\xd8\x3d\x00a":  "damaged or truncated UTF-16",
 		strings.Repeat("a", 101): "limit of 100 bytes",
 	} {
 		if _, err := Clean([]byte(text), 100); err == nil || !strings.Contains(err.Error(), want) {

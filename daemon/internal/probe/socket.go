@@ -6,6 +6,9 @@ import (
 	"net/netip"
 	"os"
 
+	"golang.org/x/net/icmp"
+	"golang.org/x/net/ipv4"
+	"golang.org/x/net/ipv6"
 	"golang.org/x/sys/unix"
 
 	"k3snet.io/k3snet/internal/inet"
@@ -18,14 +21,19 @@ const (
 	icmpHeader  = 8
 	payloadSize = len(magic) + 1 + 8
 
+	// One identifier for all probes keeps them to one conntrack entry per peer.
+	echoID = 'k'<<8 | '3'
+
 	kindHealth = 'h'
 	kindDirect = 'd'
 )
 
+// By family.
 var (
-	echoRequest = [2]byte{8, 128}
-	echoReply   = [2]byte{0, 129}
-	ipHeader    = [2]int{20, 40}
+	echoRequest  = [2]byte{byte(ipv4.ICMPTypeEcho), byte(ipv6.ICMPTypeEchoRequest)}
+	echoReply    = [2]byte{byte(ipv4.ICMPTypeEchoReply), byte(ipv6.ICMPTypeEchoReply)}
+	ipHeader     = [2]int{ipv4.HeaderLen, ipv6.HeaderLen}
+	icmpProtocol = [2]int{unix.IPPROTO_ICMP, unix.IPPROTO_ICMPV6}
 )
 
 // smallest returns the size of the smallest probe, IP header included.
@@ -39,7 +47,7 @@ type socket struct {
 
 // open returns a raw socket that receives the given types of ICMP.
 func open(f inet.Family, types ...byte) (*socket, error) {
-	fd, err := unix.Socket([2]int{unix.AF_INET, unix.AF_INET6}[f], unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, [2]int{unix.IPPROTO_ICMP, unix.IPPROTO_ICMPV6}[f])
+	fd, err := unix.Socket([2]int{unix.AF_INET, unix.AF_INET6}[f], unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, icmpProtocol[f])
 	if err != nil {
 		return nil, os.NewSyscallError("opening an ICMP socket, which needs NET_RAW", err)
 	}
@@ -52,7 +60,7 @@ func open(f inet.Family, types ...byte) (*socket, error) {
 			unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_MTU_DISCOVER, unix.IPV6_PMTUDISC_PROBE),
 			unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_DONTFRAG, 1))
 	}
-	if err = errors.Join(err, s.accept(types...)); err != nil {
+	if err := errors.Join(err, s.accept(types...)); err != nil {
 		s.close()
 		return nil, err
 	}
@@ -97,30 +105,23 @@ func sockaddr(a netip.Addr) unix.Sockaddr {
 
 // send reports nothing: a probe that cannot leave is a probe lost.
 func (s *socket) send(to netip.Addr, size int, kind byte, token uint64) {
-	if s == nil {
-		return
+	if s != nil {
+		_ = unix.Sendto(s.fd, encodeProbe(s.family, size, kind, token), 0, sockaddr(to))
 	}
-	b := make([]byte, min(max(size, smallest(s.family)), 0xffff)-ipHeader[s.family])
-	b[0] = echoRequest[s.family]
-	// One identifier for all keeps them to one conntrack entry per peer.
-	copy(b[4:], magic[:2])
-	binary.BigEndian.PutUint16(b[6:], uint16(token))
-	binary.BigEndian.AppendUint64(append(append(b[icmpHeader:icmpHeader], magic...), kind), token)
-	if s.family == inet.IPv4 {
-		binary.BigEndian.PutUint16(b[2:], checksum(b)) // the kernel does IPv6's
-	}
-	_ = unix.Sendto(s.fd, b, 0, sockaddr(to))
 }
 
-func checksum(b []byte) uint16 {
-	var sum uint32
-	for i, c := range b {
-		sum += uint32(c) << (8 * (1 - i%2))
+// encodeProbe pads the message so that its IP packet has size bytes.
+func encodeProbe(f inet.Family, size int, kind byte, token uint64) []byte {
+	data := make([]byte, min(max(size, smallest(f)), 0xffff)-ipHeader[f]-icmpHeader)
+	copy(data, magic)
+	data[len(magic)] = kind
+	binary.BigEndian.PutUint64(data[len(magic)+1:], token)
+	m := icmp.Message{
+		Type: [2]icmp.Type{ipv4.ICMPTypeEcho, ipv6.ICMPTypeEchoRequest}[f],
+		Body: &icmp.Echo{ID: echoID, Seq: int(uint16(token)), Data: data},
 	}
-	for sum > 0xffff {
-		sum = sum&0xffff + sum>>16
-	}
-	return ^uint16(sum)
+	b, _ := m.Marshal(nil) // an echo cannot fail, and the kernel adds IPv6's checksum
+	return b
 }
 
 // echo is a received probe, or the answer to one.
@@ -129,6 +130,21 @@ type echo struct {
 	reply bool
 	kind  byte
 	token uint64
+}
+
+// decodeEcho reports false for ICMP that is no probe. Its padding may be cut off.
+func decodeEcho(from netip.Addr, b []byte) (echo, bool) {
+	m, err := icmp.ParseMessage(icmpProtocol[inet.FamilyOf(from)], b)
+	if err != nil {
+		return echo{}, false
+	}
+	body, ok := m.Body.(*icmp.Echo)
+	if !ok || len(body.Data) < payloadSize || string(body.Data[:len(magic)]) != magic {
+		return echo{}, false
+	}
+	reply := m.Type == ipv4.ICMPTypeEchoReply || m.Type == ipv6.ICMPTypeEchoReply
+	rest := body.Data[len(magic):]
+	return echo{from: from, reply: reply, kind: rest[0], token: binary.BigEndian.Uint64(rest[1:])}, true
 }
 
 // receive calls each until the socket is closed.
@@ -147,17 +163,16 @@ func (s *socket) receive(each func(echo)) {
 			if err != nil {
 				continue // an ICMP error about an earlier probe
 			}
-			var e echo
+			var sender netip.Addr
 			b := buf[:n]
 			switch from := from.(type) {
 			case *unix.SockaddrInet4:
-				e.from, b = netip.AddrFrom4(from.Addr), b[min(n, int(b[0]&15)*4):]
+				// Only IPv4 comes with its IP header.
+				sender, b = netip.AddrFrom4(from.Addr), b[min(n, int(b[0]&15)*4):]
 			case *unix.SockaddrInet6:
-				e.from = netip.AddrFrom16(from.Addr)
+				sender = netip.AddrFrom16(from.Addr)
 			}
-			if len(b) >= icmpHeader+payloadSize && string(b[icmpHeader:][:len(magic)]) == magic {
-				rest := b[icmpHeader+len(magic):]
-				e.reply, e.kind, e.token = b[0] == echoReply[s.family], rest[0], binary.BigEndian.Uint64(rest[1:])
+			if e, ok := decodeEcho(sender, b); ok {
 				each(e)
 			}
 		}
