@@ -1,8 +1,6 @@
 package document
 
 import (
-	"encoding/base64"
-	"errors"
 	"fmt"
 	"net/netip"
 	"strconv"
@@ -56,20 +54,12 @@ func Prefix(text string) (netip.Prefix, error) {
 	return p, nil
 }
 
-// Key parses a WireGuard key and returns its usual spelling. The error does
-// not repeat the text, which may be secret.
-func Key(text string) (string, error) {
-	key, err := base64.StdEncoding.DecodeString(text)
-	if err != nil || len(key) != 32 {
-		return "", errors.New("not a WireGuard key: 32 bytes in base64, 44 characters in all")
-	}
-	return base64.StdEncoding.EncodeToString(key), nil
-}
-
 // NodeName parses a node's name, which the kubelet too puts in lower case.
 func NodeName(text string) (string, error) {
 	name := strings.ToLower(text)
-	if name == "" || len(name) > 253 || strings.Trim(name, "abcdefghijklmnopqrstuvwxyz0123456789-._") != "" || strings.Trim(name, ".") == "" {
+	otherCharacters := strings.Trim(name, "abcdefghijklmnopqrstuvwxyz0123456789-._") != ""
+	onlyDots := strings.Trim(name, ".") == ""
+	if len(name) > 253 || otherCharacters || onlyDots {
 		return "", fmt.Errorf("%q is not a node name: 1 to 253 letters, digits, '-', '.' and '_'", Shorten(text))
 	}
 	return name, nil

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"k3snet.io/k3snet/internal/document"
+	"k3snet.io/k3snet/internal/inet"
 )
 
 // A backendKey is a key under Backend in net-conf.json.
@@ -72,7 +73,7 @@ func (l *loader) setBackendKey(k backendKey, from origin, text string) {
 		l.warnf("%s has no effect: %s", from.name, k.why)
 	case text == "", text == "0" && strings.Contains(k.name, "Port"): // flannel's way to ask for the default
 	case k.name == pskKey:
-		key, err := document.Key(text)
+		key, err := inet.CanonicalKey(text)
 		if err != nil {
 			l.failf(from, "%v", err)
 		}

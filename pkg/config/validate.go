@@ -6,7 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"k3snet.io/k3snet/internal/document"
+	"k3snet.io/k3snet/internal/inet"
 )
 
 // Validate reports every value that is out of range, and every setting that
@@ -26,7 +26,7 @@ func (c Config) Validate() error {
 		}
 	}
 	if psk := c.WireGuard.PSK; psk != "" {
-		if _, err := document.Key(psk); err != nil {
+		if _, err := inet.ParseKey(psk); err != nil {
 			errs = append(errs, fmt.Errorf("PSK: %w", err))
 		}
 	}

@@ -1,7 +1,6 @@
 package cluster
 
 import (
-	"encoding/base64"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -162,12 +161,10 @@ func readBackendData(o *plan.Offer, text string, f inet.Family) (err error) {
 		o.MACs[f], err = parseMAC(data.VtepMAC)
 		return err
 	}
-	key, err := base64.StdEncoding.DecodeString(data.PublicKey)
-	if err != nil || len(key) != 32 {
+	o.WireGuardKey, err = inet.CanonicalKey(data.PublicKey)
+	if err != nil {
 		return errors.New("PublicKey is not a WireGuard key")
 	}
-	// One key has several spellings, and duplicates are found by text.
-	o.WireGuardKey = base64.StdEncoding.EncodeToString(key)
 	if data.Port < 0 || data.Port > 65535 {
 		return fmt.Errorf("%d is not a port", data.Port)
 	}

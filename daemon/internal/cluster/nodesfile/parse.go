@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"k3snet.io/k3snet/internal/document"
+	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/textfile"
 )
 
@@ -116,7 +117,7 @@ func parseEntry(entry document.Value) Entry {
 			words(v, n.addPodCIDR)
 		case "wireguardKey":
 			if !v.IsNull() {
-				n.WireGuardKey = single(v, document.Key)
+				n.WireGuardKey = single(v, inet.CanonicalKey)
 			}
 		case "wireguardPort":
 			if !v.IsNull() {
