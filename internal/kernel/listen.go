@@ -1,0 +1,64 @@
+package kernel
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// Message is one netlink message.
+type Message = netlink.Message
+
+// Listener receives the kernel's notifications.
+type Listener struct {
+	conn *netlink.Conn
+}
+
+// Listen joins multicast groups of a netlink protocol. Notifications queue up
+// from then on, so nothing is missed before Run.
+func Listen(protocol int, groups ...int) (*Listener, error) {
+	conn, err := netlink.Dial(protocol, &netlink.Config{MessageBufferSize: 64 << 10})
+	if err != nil {
+		return nil, fmt.Errorf("open a netlink socket: %w", err)
+	}
+	// A small buffer costs only a needless full comparison after a burst.
+	_ = conn.SetReadBuffer(2 << 20)
+	for _, group := range groups {
+		if err := conn.JoinGroup(uint32(group)); err != nil {
+			_ = conn.Close()
+			return nil, fmt.Errorf("join netlink group %d: %w", group, err)
+		}
+	}
+	return &Listener{conn}, nil
+}
+
+// Run calls each for every notification, and lost when some were dropped or
+// could not be read, until ctx ends. Then it closes the listener.
+func (l *Listener) Run(ctx context.Context, each func(Message), lost func()) error {
+	defer context.AfterFunc(ctx, func() { _ = l.conn.Close() })()
+	defer l.conn.Close()
+	for {
+		for m, err := range l.conn.ReceiveIter() {
+			switch {
+			case ctx.Err() != nil:
+				return nil
+			case err == nil:
+				each(m)
+			case isBroken(err):
+				return err
+			default:
+				lost()
+			}
+		}
+	}
+}
+
+// isBroken tells a socket that has failed from an overrun or a damaged message.
+func isBroken(err error) bool {
+	_, failed := errors.AsType[*os.SyscallError](err)
+	return failed && !errors.Is(err, unix.ENOBUFS)
+}
