@@ -1,29 +1,34 @@
 package pods
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 
-	link "k3snet.io/k3snet/internal/pods/bridge"
+	"k3snet.io/k3snet/internal/inet"
+	"k3snet.io/k3snet/internal/kernel/files"
+	"k3snet.io/k3snet/internal/kernel/namespace"
+	"k3snet.io/k3snet/internal/kernel/rtnl"
+	"k3snet.io/k3snet/internal/layout"
+	"k3snet.io/k3snet/internal/pods/bridge"
 	"k3snet.io/k3snet/internal/pods/ipam"
 	"k3snet.io/k3snet/internal/pods/shaping"
-	"k3snet.io/k3snet/internal/pods/state"
 )
 
-// maxContainerID is what fits in a link's alias beside the rest of the mark.
+// maxContainerID is what fits in a link's alias beside the rest of the tag.
 const maxContainerID = 200
 
 // Attach connects a pod. When it succeeds the first packet gets through, and
 // when it fails it leaves nothing of the pod.
 func (n Network) Attach(req Request) (Result, error) {
-	h, err := n.open()
+	op, err := n.open(context.Background())
 	if err != nil {
 		return Result{}, err
 	}
-	defer h.close()
-	if err := h.validate(req); err != nil {
+	defer op.close()
+	if err := op.validate(req); err != nil {
 		return Result{}, err
 	}
 	ns, err := openNetNS(req.NetNS)
@@ -31,36 +36,34 @@ func (n Network) Attach(req Request) (Result, error) {
 		return Result{}, err
 	}
 	defer ns.Close()
-	bridge, _, err := h.ensureBridge()
+	br, _, err := op.ensureBridge()
 	if err != nil {
 		return Result{}, err
 	}
 	if n.Standalone {
-		for _, r := range h.ranges {
-			if err := link.EnableForwarding(bridge, r.Gateway); err != nil {
-				return Result{}, err
-			}
+		if err := bridge.EnableForwarding(br, op.bridge); err != nil {
+			return Result{}, err
 		}
 	}
 
 	veth := req.veth()
-	if state.Exists(recordPath(veth)) && !h.links.MayExist(veth) {
+	if files.Exists(recordPath(veth)) && !op.links.MayExist(veth) {
 		// An earlier pod under the same ID got no DEL.
-		if err := h.detach(req.Attachment); err != nil {
+		if err := op.detach(req.Attachment); err != nil {
 			return Result{}, err
 		}
 	}
 	// The veth comes before the lease, since it is what keeps the lease alive.
-	if err := h.links.CreateVeth(veth, req.IfName, ns, h.bridge.MTU); err != nil {
+	if err := bridge.CreateVeth(op.links, veth, req.IfName, ns, op.bridge.MTU); err != nil {
 		return Result{}, err
 	}
-	h.resizePods(bridge)
-	result, err := h.attach(req, ns, bridge)
+	op.resizePods(br)
+	result, err := op.attach(req, ns, br)
 	if err != nil {
-		if undo := h.detach(req.Attachment); undo != nil {
+		if undo := op.detach(req.Attachment); undo != nil {
 			err = fmt.Errorf("%w; and undoing the ADD: %s", err, undo.Error())
 		}
-		if errors.Is(err, ipam.ErrExhausted) || errors.Is(err, ipam.ErrTaken) || errors.Is(err, state.ErrBusy) {
+		if errors.Is(err, ipam.ErrExhausted) || errors.Is(err, ipam.ErrTaken) || errors.Is(err, files.ErrBusy) {
 			err = kindError{err, ErrUnavailable}
 		}
 		return Result{}, err
@@ -68,12 +71,8 @@ func (n Network) Attach(req Request) (Result, error) {
 	return result, nil
 }
 
-func openNetNS(path string) (link.NetNS, error) {
-	ns, err := link.OpenNetNS(path)
-	if err == nil && ns.Own {
-		ns.Close()
-		err = fmt.Errorf("%s is the node's own network namespace", path)
-	}
+func openNetNS(path string) (namespace.Pod, error) {
+	ns, err := namespace.Open(path)
 	if err != nil {
 		return ns, kindError{err, ErrNetNS}
 	}
@@ -90,7 +89,7 @@ func (b Bandwidth) limits() (l shaping.Limits) {
 	return l
 }
 
-func (h *host) validate(req Request) error {
+func (op *operation) validate(req Request) error {
 	if len(req.ContainerID) > maxContainerID {
 		return invalidf("the container ID is longer than the limit of %d bytes", maxContainerID)
 	}
@@ -98,8 +97,8 @@ func (h *host) validate(req Request) error {
 		return invalidf("%s is not a unicast Ethernet address", req.MAC)
 	}
 	for i, a := range req.Addresses {
-		if !slices.ContainsFunc(h.ranges, func(r ipam.Range) bool { return r.Contains(a) }) {
-			return invalidf("the requested address %s is not one that pods can have behind the gateways %v", a, h.bridge.Gateways)
+		if !slices.ContainsFunc(op.ranges, func(r ipam.Range) bool { return r.Contains(a) }) {
+			return invalidf("the requested address %s is not one that pods can have behind the gateways %v", a, op.bridge.Gateways)
 		}
 		if slices.ContainsFunc(req.Addresses[:i], func(b netip.Addr) bool { return a != b && a.Is4() == b.Is4() }) {
 			return invalidf("the requested address %s is the second of its family: a pod gets one of each", a)
@@ -110,67 +109,70 @@ func (h *host) validate(req Request) error {
 			return invalidf("a bandwidth of %d bit/s is not between 1k and 1P", rate)
 		}
 	}
-	return h.validateHostPorts(req.HostPorts)
+	return op.validateHostPorts(req.HostPorts)
 }
 
 // attach does all that follows the creation of the veth.
-func (h *host) attach(req Request, ns link.NetNS, bridge link.Link) (Result, error) {
-	addresses, err := h.lease(req)
+func (op *operation) attach(req Request, ns namespace.Pod, br rtnl.Link) (Result, error) {
+	addresses, err := op.lease(req)
 	if err != nil {
 		return Result{}, err
 	}
-	pod := link.Pod{Veth: req.veth(), IfName: req.IfName, MAC: req.MAC}
-	if pod.Announce, err = h.mustAnnounce(req); err != nil {
+	pod := bridge.Pod{Veth: req.veth(), IfName: req.IfName, MAC: bridge.DeriveMAC(addresses[0])}
+	if req.MAC != nil {
+		pod.MAC = inet.MAC(req.MAC)
+	}
+	pod.Announce, err = op.mustAnnounce(req)
+	if err != nil {
 		return Result{}, err
 	}
-	if pod.MAC == nil {
-		pod.MAC = link.DeriveMAC(addresses[0])
-	}
 	entries := entriesFor(pod.Veth, req.HostPorts, addresses)
-	rec := record{Network: h.Name, ContainerID: req.ContainerID, IfName: req.IfName, Namespace: req.Namespace, Name: req.Name,
-		NetNS: req.NetNS, Leases: h.leases(), Addresses: addresses, MTU: h.bridge.MTU, HostPorts: len(entries) > 0, Limits: req.Bandwidth.limits()}
+	rec := record{
+		Network: op.Name, ContainerID: req.ContainerID, IfName: req.IfName, Namespace: req.Namespace, Name: req.Name, NetNS: req.NetNS,
+		Leases: op.leases(), Addresses: addresses, MTU: op.bridge.MTU, HostPorts: len(entries) > 0, Limits: req.Bandwidth.limits(),
+	}
 	if err := rec.write(); err != nil {
 		return Result{}, err
 	}
 
 	var result Result
-	for i, r := range h.ranges {
+	for i, r := range op.ranges {
 		prefix := netip.PrefixFrom(addresses[i], r.Subnet.Bits())
 		pod.Addresses = append(pod.Addresses, prefix)
 		result.Addresses = append(result.Addresses, Address{prefix, r.Gateway})
 	}
-	port, defaults, err := h.links.Connect(bridge, h.bridge, ns, pod)
+	port, defaults, err := bridge.Connect(op.links, br, op.bridge, ns, pod)
 	if err != nil {
 		return Result{}, err
 	}
-	if bridge.MTU != port.MTU {
-		links, _, err := h.links.List()
+	if br.MTU != port.MTU {
+		links, _, err := op.listLinks()
 		if err == nil {
-			_, err = h.links.FitBridge(h.bridge, links)
+			_, err = bridge.Fit(op.links, op.bridge, links)
 		}
 		if err != nil {
 			return Result{}, err
 		}
 	}
-	if err := shaping.Apply(h.links, port, rec.Limits); err != nil {
+	if err := shaping.Apply(op.links, port, rec.Limits); err != nil {
 		return Result{}, err
 	}
 	if rec.HostPorts {
-		if err := h.addHostPorts(entries); err != nil {
+		if err := op.addHostPorts(entries); err != nil {
 			return Result{}, err
 		}
 	}
-	// The mark hands the port over to Repair. Hairpin comes this late so that
+	// The tag hands the port over to repairs. Hairpin comes this late so that
 	// the pod does not hear its own announcement.
-	if _, err := h.links.EnsurePort(bridge, h.bridge, port, h.mark(req.Attachment)); err != nil {
+	if _, err := bridge.EnsurePort(op.links, br, op.bridge, port, op.tag(req.Attachment)); err != nil {
 		return Result{}, err
 	}
 
-	result.Bridge = Interface{bridge.Name, bridge.MAC, bridge.MTU}
-	result.Host = Interface{port.Name, port.MAC, port.MTU}
-	result.Pod = Interface{pod.IfName, pod.MAC, port.MTU}
+	result.Bridge = Interface{br.Name, br.MAC[:], br.MTU}
+	result.Host = Interface{port.Name, port.MAC[:], port.MTU}
+	result.Pod = Interface{pod.IfName, pod.MAC[:], port.MTU}
 	for _, gateway := range defaults {
-		result.Routes = append(result.Routes, Route{link.DefaultRoute(gateway), gateway})
+		result.Routes = append(result.Routes, Route{bridge.DefaultRoute(gateway), gateway})
 	}
 	return result, nil
 }
@@ -178,35 +180,35 @@ func (h *host) attach(req Request, ns link.NetNS, bridge link.Link) (Result, err
 // announceFlag exists once an address may have been used with another MAC than
 // its next pod will have. Until then no pod can have a wrong one cached, and ADD
 // is spared a broadcast, whose cost grows with the number of pods.
-const announceFlag = state.Dir + "/announce"
+const announceFlag = layout.RunDir + "/announce"
 
-func (h *host) mustAnnounce(req Request) (bool, error) {
+func (op *operation) mustAnnounce(req Request) (bool, error) {
 	switch {
-	case state.Exists(announceFlag):
+	case files.Exists(announceFlag):
 		return true, nil
 	case req.MAC != nil || len(req.Addresses) > 0:
-		return true, state.Write(announceFlag, nil)
+		return true, files.Write(announceFlag, nil, stateMode)
 	}
 	// In a dual-stack pod the MAC follows the IPv4 address, so the IPv6 one must
 	// be new. That is certain while round robin cannot wrap.
-	return len(h.ranges) > 1 && h.ranges[1].Size() < 1<<32, nil
+	return len(op.ranges) > 1 && op.ranges[1].Size() < 1<<32, nil
 }
 
 // lease takes one address from each range.
-func (h *host) lease(req Request) ([]netip.Addr, error) {
-	store, err := h.leases().Open()
+func (op *operation) lease(req Request) ([]netip.Addr, error) {
+	store, err := op.leases().Open(op.ctx)
 	if err != nil {
 		return nil, err
 	}
 	defer store.Close()
 	if !store.Sealed {
-		if _, _, err := h.audit(store, false); err != nil {
+		if _, _, err := op.audit(store, false); err != nil {
 			return nil, err
 		}
 	}
 	owner := ipam.Owner(req.Attachment)
 	var addresses []netip.Addr
-	for set, r := range h.ranges {
+	for set, r := range op.ranges {
 		take := func() (netip.Addr, error) {
 			if i := slices.IndexFunc(req.Addresses, r.Contains); i >= 0 {
 				return req.Addresses[i], store.Take(req.Addresses[i], owner)
@@ -215,11 +217,12 @@ func (h *host) lease(req Request) ([]netip.Addr, error) {
 		}
 		a, err := take()
 		if errors.Is(err, ipam.ErrExhausted) || errors.Is(err, ipam.ErrTaken) {
-			_, _, auditErr := h.audit(store, true)
+			_, _, auditErr := op.audit(store, true)
 			// After a reboot the same container ID can come again. Its old lease
 			// then looks live, because of the new veth.
 			releaseErr := release(store, req.Attachment, r.Contains)
-			if a, err = take(); err != nil {
+			a, err = take()
+			if err != nil {
 				err = errors.Join(err, auditErr, releaseErr)
 			}
 		}
@@ -229,31 +232,4 @@ func (h *host) lease(req Request) ([]netip.Addr, error) {
 		addresses = append(addresses, a)
 	}
 	return addresses, nil
-}
-
-// SetLoopback raises or lowers lo in a pod, as the loopback plugin does.
-func SetLoopback(netns string, up bool) error {
-	return inPod(netns, func(c *link.Conn) error { return c.SetLoopback(up) })
-}
-
-// Loopback reports whether lo is up in a pod, and its addresses.
-func Loopback(netns string) (up bool, addresses []netip.Prefix, err error) {
-	err = inPod(netns, func(c *link.Conn) error {
-		lo, err := c.Get("lo")
-		if err == nil {
-			up = lo.Up()
-			addresses, err = c.Addresses(lo)
-		}
-		return err
-	})
-	return up, addresses, err
-}
-
-func inPod(netns string, f func(*link.Conn) error) error {
-	ns, err := openNetNS(netns)
-	if err != nil {
-		return err
-	}
-	defer ns.Close()
-	return ns.Do(f)
 }

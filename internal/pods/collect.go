@@ -1,37 +1,38 @@
 package pods
 
 import (
+	"context"
 	"errors"
 	"maps"
-	"strings"
 
+	"k3snet.io/k3snet/internal/kernel/files"
+	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/internal/pods/flannel"
-	"k3snet.io/k3snet/internal/pods/state"
 )
 
 // reclaim frees what dead pods have left.
-func (h *host) reclaim() (survey, error) {
-	if !state.Exists(string(h.leases())) && len(h.ranges) == 0 {
+func (op *operation) reclaim() (survey, error) {
+	if !files.Exists(string(op.leases())) && len(op.ranges) == 0 {
 		return survey{}, nil
 	}
-	store, err := h.leases().Open()
+	store, err := op.leases().Open(op.ctx)
 	if err != nil {
 		return survey{}, err
 	}
 	defer store.Close()
-	s, _, err := h.audit(store, true)
+	s, _, err := op.audit(store, true)
 	return s, err
 }
 
 // Collect detaches everything in the network but the valid attachments, and
 // carries on past errors. If valid is nil it frees only what dead pods left.
 func (n Network) Collect(valid []Attachment) error {
-	h, err := n.openAnyway()
+	op, err := n.openAnyway(context.Background())
 	if err != nil {
 		return err
 	}
-	defer h.close()
-	s, err := h.reclaim()
+	defer op.close()
+	s, err := op.reclaim()
 	errs := []error{err}
 	if valid == nil {
 		return err
@@ -43,7 +44,7 @@ func (n Network) Collect(valid []Attachment) error {
 	if n.leases() == n.ownLeases() {
 		maps.Copy(s.leases, s.lost)
 		for _, owner := range s.leases {
-			found[Attachment(owner)] = owner.ContainerID != "" && !strings.HasPrefix(owner.ContainerID, unknownOwner)
+			found[Attachment(owner)] = owner.ContainerID != "" && !isUnknown(owner)
 		}
 	}
 	veths, err := recordedVeths()
@@ -59,13 +60,13 @@ func (n Network) Collect(valid []Attachment) error {
 	}
 	for a, ours := range found {
 		if ours && !keep[a] {
-			errs = append(errs, h.detach(a))
+			errs = append(errs, op.detach(a))
 		}
 	}
-	if n.Name == flannel.Network && n.leases() == nodeLeases {
+	if n.Name == layout.Network && n.leases() == nodeLeases {
 		for _, pod := range flannel.Pods() {
 			if !keep[Attachment{ContainerID: string(pod)}] {
-				errs = append(errs, pod.Remove(h.links, h.nft, true))
+				errs = append(errs, pod.Remove(op.links, op.nft, true))
 			}
 		}
 	}

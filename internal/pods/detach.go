@@ -1,55 +1,57 @@
 package pods
 
 import (
+	"context"
 	"errors"
 	"net/netip"
 	"slices"
 
-	link "k3snet.io/k3snet/internal/pods/bridge"
+	"k3snet.io/k3snet/internal/kernel/files"
+	"k3snet.io/k3snet/internal/kernel/rtnl"
+	"k3snet.io/k3snet/internal/pods/bridge"
 	"k3snet.io/k3snet/internal/pods/flannel"
 	"k3snet.io/k3snet/internal/pods/ipam"
-	"k3snet.io/k3snet/internal/pods/state"
 )
 
 // Detach removes all there is of an attachment, also of one that flannel made.
 // It can be repeated, and needs neither the pod's namespace nor any saved state.
 func (n Network) Detach(a Attachment) error {
-	h, err := n.openAnyway()
+	op, err := n.openAnyway(context.Background())
 	if err != nil {
 		return err
 	}
-	defer h.close()
-	return h.detach(a)
+	defer op.close()
+	return op.detach(a)
 }
 
 // detach frees the address last, when nothing leads to it any more. After a
 // failure, what is left tells the next try where to look.
-func (h *host) detach(a Attachment) error {
+func (op *operation) detach(a Attachment) error {
 	veth := a.veth()
-	// Repair would otherwise take the pod for dead, and report its lease as leaked.
-	defer state.Hold(recordPath(veth))()
+	// A repair would otherwise take the pod for dead, and report its lease as leaked.
+	defer files.Hold(recordPath(veth))()
 	rec, ok := readRecord(veth)
 	if !ok {
-		return h.detachUnrecorded(a)
+		return op.detachUnrecorded(a)
 	}
 	var portErr, ifbErr error
 	if rec.HostPorts {
-		portErr = h.ports.Remove(veth)
+		portErr = op.ports.Remove(veth)
 	}
-	vethErr := h.deleteLink(veth)
+	vethErr := op.deleteLink(veth)
 	if rec.Limits.FromPod.Rate > 0 {
-		ifbErr = h.deleteLink(link.IFBName(veth))
+		ifbErr = op.deleteLink(bridge.IFBName(veth))
 	}
 	if err := errors.Join(portErr, vethErr, ifbErr); err != nil {
 		return err
 	}
-	store, err := rec.Leases.Open()
+	store, err := rec.Leases.Open(op.ctx)
 	if err != nil {
 		return err
 	}
 	defer store.Close()
 	for _, address := range rec.Addresses {
-		if err := h.releaseOne(store, a, address); err != nil {
+		if err := op.releaseOne(store, a, address); err != nil {
 			return err
 		}
 	}
@@ -59,20 +61,21 @@ func (h *host) detach(a Attachment) error {
 			return err
 		}
 	}
-	return state.Remove(recordPath(veth))
+	return files.Remove(recordPath(veth))
 }
 
 // releaseOne frees an address that a had, unless it has gone to another pod.
-func (h *host) releaseOne(store *ipam.Store, a Attachment, address netip.Addr) error {
+func (op *operation) releaseOne(store *ipam.Store, a Attachment, address netip.Addr) error {
 	owner, err := store.Owner(address)
+	anothers := err == nil && owner != ipam.Owner{}
 	switch {
 	case owner.Is(ipam.Owner(a)):
 		return store.Drop(address)
-	case state.Missing(err) || err == nil && owner != (ipam.Owner{}):
+	case files.Missing(err), anothers:
 		return nil
 	}
 	// Damaged, and possibly another pod's by now.
-	_, _, err = h.audit(store, true)
+	_, _, err = op.audit(store, true)
 	return err
 }
 
@@ -87,36 +90,36 @@ func release(store *ipam.Store, a Attachment, chosen func(netip.Addr) bool) erro
 	return err
 }
 
-func (h *host) deleteLink(name string) error {
-	l, err := h.links.Get(name)
-	if link.IsGone(err) {
+func (op *operation) deleteLink(name string) error {
+	l, err := op.links.LinkByName(name)
+	if rtnl.IsGone(err) {
 		return nil
 	} else if err != nil {
 		return err
 	}
-	done, err := h.links.DeleteQuickly(l, h.nft.Descriptor())
-	h.children = append(h.children, done)
+	done, err := op.links.DeleteLinkDetached(l, op.nft.Descriptor())
+	op.children = append(op.children, done)
 	return err
 }
 
 // detachUnrecorded searches for the parts of a pod that has no sound record:
 // one from before a reboot, one that flannel made, or one already deleted.
-func (h *host) detachUnrecorded(a Attachment) error {
+func (op *operation) detachUnrecorded(a Attachment) error {
 	veth := a.veth()
-	if err := errors.Join(h.ports.Remove(veth), h.deleteLink(veth), h.deleteLink(link.IFBName(veth))); err != nil {
+	if err := errors.Join(op.ports.Remove(veth), op.deleteLink(veth), op.deleteLink(bridge.IFBName(veth))); err != nil {
 		return err
 	}
 	// A runtime may leave ipRanges out of a DEL, which hides that the network
 	// stands alone.
-	for _, dir := range slices.Compact([]ipam.Dir{h.leases(), h.ownLeases()}) {
-		if err := h.detachFrom(dir, a); err != nil {
+	for _, dir := range slices.Compact([]ipam.Dir{op.leases(), op.ownLeases()}) {
+		if err := op.detachFrom(dir, a); err != nil {
 			return err
 		}
 	}
-	return state.Remove(recordPath(veth))
+	return files.Remove(recordPath(veth))
 }
 
-func (h *host) detachFrom(dir ipam.Dir, a Attachment) error {
+func (op *operation) detachFrom(dir ipam.Dir, a Attachment) error {
 	leases, err := dir.Leases()
 	if err != nil {
 		return err
@@ -130,20 +133,20 @@ func (h *host) detachFrom(dir ipam.Dir, a Attachment) error {
 	pod := flannel.Pod(a.ContainerID)
 	isFlannels := dir == nodeLeases && pod.HasState()
 	if leased || isFlannels {
-		s, err := h.survey(dir)
+		s, err := op.survey(dir)
 		if err != nil {
 			return err
 		}
 		if p := s.find(a); p != nil {
 			isFlannels = true
-			if err := h.deleteLink(p.Name); err != nil {
+			if err := op.deleteLink(p.Name); err != nil {
 				return err
 			}
 		} else if s.unsure && leased && isFlannels {
 			return errors.New("cannot tell which veth is this pod's, so its address stays leased: try again")
 		}
 		if dir == nodeLeases && !sibling {
-			if err := pod.Remove(h.links, h.nft, isFlannels); err != nil {
+			if err := pod.Remove(op.links, op.nft, isFlannels); err != nil {
 				return err
 			}
 		}
@@ -151,7 +154,7 @@ func (h *host) detachFrom(dir ipam.Dir, a Attachment) error {
 	if !leased && !damaged {
 		return nil
 	}
-	store, err := dir.Open()
+	store, err := dir.Open(op.ctx)
 	if err != nil {
 		return err
 	}
@@ -159,6 +162,6 @@ func (h *host) detachFrom(dir ipam.Dir, a Attachment) error {
 	if err := release(store, a, func(netip.Addr) bool { return true }); err != nil || !damaged {
 		return err
 	}
-	_, _, err = h.audit(store, true)
+	_, _, err = op.audit(store, true)
 	return err
 }

@@ -2,6 +2,7 @@ package pods
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -9,7 +10,7 @@ import (
 	"strings"
 
 	"k3snet.io/k3snet/internal/layout"
-	link "k3snet.io/k3snet/internal/pods/bridge"
+	"k3snet.io/k3snet/internal/pods/bridge"
 	"k3snet.io/k3snet/internal/pods/flannel"
 	"k3snet.io/k3snet/internal/pods/hostport"
 )
@@ -38,15 +39,15 @@ func (p HostPort) String() string {
 // and on an address other than the primary ones. The counts start again when
 // the rules are rebuilt.
 func HostPortPackets(n layout.PodSettings) (loopback, nonPrimary uint64, err error) {
-	h, err := Network{PodSettings: n}.openAnyway()
+	op, err := nodeNetwork(n).openAnyway(context.Background())
 	if err != nil {
 		return 0, 0, err
 	}
-	defer h.close()
-	return h.ports.Packets()
+	defer op.close()
+	return op.ports.Packets()
 }
 
-func (h *host) validateHostPorts(ports []HostPort) error {
+func (op *operation) validateHostPorts(ports []HostPort) error {
 	if len(ports) > maxHostPorts {
 		return invalidf("%d host ports are more than the limit of %d for one pod", len(ports), maxHostPorts)
 	}
@@ -61,7 +62,7 @@ func (h *host) validateHostPorts(ports []HostPort) error {
 			return invalidf("host port %s: hostIP must be a plain unicast address", p)
 		case ip.IsLoopback() && ip.Is6():
 			return invalidf("host port %s: the kernel cannot forward from ::1; use 127.0.0.1", p)
-		case ip.IsLoopback() && !h.HostPortLoopback:
+		case ip.IsLoopback() && !op.HostPortLoopback:
 			return invalidf("host port %s: host ports on loopback are turned off; set hostPortLoopback", p)
 		}
 		for _, e := range entriesFor("", []HostPort{p}, []netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()}) {
@@ -82,8 +83,9 @@ func entriesFor(veth string, ports []HostPort, addresses []netip.Addr) []hostpor
 	seen := map[hostport.Entry]bool{}
 	for _, p := range ports {
 		for _, a := range addresses {
-			ip := cmp.Or(p.HostIP, link.DefaultRoute(a).Addr())
-			e := hostport.Entry{Owner: veth, Protocol: p.Protocol, Host: netip.AddrPortFrom(ip, p.HostPort), Pod: netip.AddrPortFrom(a, p.ContainerPort)}
+			ip := cmp.Or(p.HostIP, bridge.DefaultRoute(a).Addr())
+			e := hostport.Entry{Owner: veth, Protocol: p.Protocol}
+			e.Host, e.Pod = netip.AddrPortFrom(ip, p.HostPort), netip.AddrPortFrom(a, p.ContainerPort)
 			if ip.Is4() == a.Is4() && !seen[e] {
 				seen[e] = true
 				entries = append(entries, e)
@@ -125,10 +127,10 @@ func cachedPorts(c flannel.Cached) []HostPort {
 	return ports
 }
 
-func (h *host) addHostPorts(entries []hostport.Entry) error {
-	err := h.clashWithFlannel(entries)
+func (op *operation) addHostPorts(entries []hostport.Entry) error {
+	err := op.clashWithFlannel(entries)
 	if err == nil {
-		err = h.ports.Add(h.portSettings(), entries)
+		err = op.ports.Add(op.portSettings(), entries)
 	}
 	if clash := (*hostport.ClashError)(nil); errors.As(err, &clash) {
 		if r, ok := readRecord(clash.Held.Owner); ok && r.Name != "" {
@@ -143,14 +145,14 @@ func (h *host) addHostPorts(entries []hostport.Entry) error {
 
 // clashWithFlannel looks among portmap's rules, which would win over ours. Those
 // of a dead pod are removed.
-func (h *host) clashWithFlannel(entries []hostport.Entry) error {
+func (op *operation) clashWithFlannel(entries []hostport.Entry) error {
 	for _, pod := range flannel.Pods() {
 		theirs := entriesFor("", cachedPorts(pod.Cached("eth0")), []netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()})
 		wanted, held, clash := hostport.Clash(entries, theirs)
-		if a := (Attachment{string(pod), "eth0"}); !clash || h.links.MayExist(a.veth()) {
+		if a := (Attachment{string(pod), "eth0"}); !clash || op.links.MayExist(a.veth()) {
 			continue
 		}
-		s, err := h.survey(nodeLeases)
+		s, err := op.survey(nodeLeases)
 		if err != nil {
 			return err
 		}
@@ -160,7 +162,7 @@ func (h *host) clashWithFlannel(entries []hostport.Entry) error {
 				return &hostport.ClashError{Wanted: wanted, Held: held}
 			}
 		}
-		if err := pod.Remove(h.links, h.nft, true); err != nil {
+		if err := pod.Remove(op.links, op.nft, true); err != nil {
 			return err
 		}
 	}

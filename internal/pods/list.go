@@ -2,12 +2,13 @@ package pods
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"net/netip"
 	"slices"
 
 	"k3snet.io/k3snet/internal/layout"
-	link "k3snet.io/k3snet/internal/pods/bridge"
+	"k3snet.io/k3snet/internal/pods/bridge"
 	"k3snet.io/k3snet/internal/pods/flannel"
 	"k3snet.io/k3snet/internal/pods/hostport"
 	"k3snet.io/k3snet/internal/pods/ipam"
@@ -31,12 +32,12 @@ type Pod struct {
 // the order of their addresses.
 func List() ([]Pod, error) {
 	n, _ := ReadSettings() // without it, the default bridge
-	h, err := Network{PodSettings: n}.openAnyway()
+	op, err := nodeNetwork(n).openAnyway(context.Background())
 	if err != nil {
 		return nil, err
 	}
-	defer h.close()
-	s, err := h.survey(nodeLeases)
+	defer op.close()
+	s, err := op.survey(nodeLeases)
 	if err != nil {
 		return nil, err
 	}
@@ -58,11 +59,12 @@ func List() ([]Pod, error) {
 		}
 		pod := Pod{HostVeth: l.Name, Shaped: l.Qdisc == "tbf"}
 		if rec, ok := readRecord(l.Name); ok {
-			pod.ContainerID, pod.IfName, pod.Namespace, pod.Name, pod.Addresses = rec.ContainerID, rec.IfName, rec.Namespace, rec.Name, rec.Addresses
+			pod.ContainerID, pod.IfName, pod.Addresses = rec.ContainerID, rec.IfName, rec.Addresses
+			pod.Namespace, pod.Name = rec.Namespace, rec.Name
 			pod.Shaped = pod.Shaped || rec.Limits != shaping.Limits{}
 		} else if p := surveyed[l.Name]; p != nil {
 			pod.ContainerID, pod.IfName, pod.Addresses = p.owner.ContainerID, p.owner.IfName, p.addresses
-			pod.Shaped = pod.Shaped || exists[link.IFBName(l.Name)] || exists[flannel.Pod(pod.ContainerID).IFB()]
+			pod.Shaped = pod.Shaped || exists[bridge.IFBName(l.Name)] || exists[flannel.Pod(pod.ContainerID).IFB()]
 			pod.addCached()
 		} else {
 			continue
@@ -130,13 +132,15 @@ func (n Network) usage() ([]RangeUsage, error) {
 // standalone network only: the kubelet would turn the node NotReady and have its
 // healthy pods evicted, and the daemon reports a full range in gentler ways.
 func (n Network) Status() error {
-	h, err := n.open()
+	op, err := n.open(context.Background())
 	if err != nil {
 		return err
 	}
-	defer h.close()
-	if l, err := h.links.Get(h.bridge.Name); err == nil && l.Kind != "bridge" {
-		return fmt.Errorf("%s exists and is not a bridge: delete it, or choose another bridge name", l.Name)
+	defer op.close()
+	if l, err := op.links.LinkByName(op.bridge.Name); err == nil {
+		if err := bridge.CheckKind(l); err != nil {
+			return err
+		}
 	}
 	if !n.Standalone {
 		return nil
@@ -146,7 +150,7 @@ func (n Network) Status() error {
 		if u.Free > 0 {
 			continue
 		}
-		s, err := h.survey(n.leases())
+		s, err := op.survey(n.leases())
 		if err != nil {
 			return err
 		}

@@ -5,14 +5,15 @@ import (
 	"net/netip"
 	"strings"
 
+	"k3snet.io/k3snet/internal/kernel/files"
+	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/internal/pods/ipam"
 	"k3snet.io/k3snet/internal/pods/shaping"
-	"k3snet.io/k3snet/internal/pods/state"
 )
 
-const recordDir = state.Dir + "/pods"
+const recordDir = layout.RunDir + "/pods"
 
-// A record is what ADD did for one pod. It saves DEL a search and tells Repair
+// A record is what ADD did for one pod. It saves DEL a search and tells a repair
 // about MTU and shaping; everything else works without it.
 type record struct {
 	Version     int            `json:"version"`
@@ -39,13 +40,17 @@ func (r record) write() error {
 	if err != nil {
 		return err
 	}
-	return state.Write(recordPath(r.attachment().veth()), data)
+	return files.Write(recordPath(r.attachment().veth()), data, stateMode)
 }
 
 // readRecord reports false for a record that is missing or damaged.
 func readRecord(veth string) (r record, ok bool) {
-	data, err := state.Read(recordPath(veth))
-	if err != nil || json.Unmarshal(data, &r) != nil || r.Version != formatVersion || r.attachment().veth() != veth || r.Leases == "" || len(r.Addresses) == 0 {
+	data, err := files.Read(recordPath(veth), files.MaxState)
+	if err != nil || json.Unmarshal(data, &r) != nil {
+		return record{}, false
+	}
+	complete := r.Leases != "" && len(r.Addresses) > 0
+	if r.Version != formatVersion || r.attachment().veth() != veth || !complete {
 		return record{}, false
 	}
 	return r, true
@@ -53,7 +58,7 @@ func readRecord(veth string) (r record, ok bool) {
 
 // recordedVeths lists the veths that have a record, sound or not.
 func recordedVeths() ([]string, error) {
-	names, err := state.Names(recordDir)
+	names, err := files.Names(recordDir)
 	for i, name := range names {
 		names[i] = strings.TrimSuffix(name, ".json")
 	}

@@ -1,77 +1,115 @@
 package pods
 
 import (
+	"context"
 	"errors"
 	"os"
 	"slices"
-	"strings"
 
+	"k3snet.io/k3snet/internal/kernel"
+	"k3snet.io/k3snet/internal/kernel/files"
+	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/internal/layout"
-	link "k3snet.io/k3snet/internal/pods/bridge"
+	"k3snet.io/k3snet/internal/pods/bridge"
 	"k3snet.io/k3snet/internal/pods/flannel"
 	"k3snet.io/k3snet/internal/pods/nft"
-	"k3snet.io/k3snet/internal/pods/state"
 )
 
-// Remove deletes all that this package made, which cuts off running pods, and
-// returns a line for each thing. It needs no saved state, and carries on past
-// errors. A bridge that k3snet never took on stays, with its pods and leases.
-func Remove(bridge string, dryRun bool) (removed []string, err error) {
-	h, err := Network{PodSettings: layout.PodSettings{Bridge: bridge}, Name: flannel.Network}.openAnyway()
+// Owned lists all that this package made, in the order in which to remove it.
+// That cuts off running pods. It needs no saved state. A bridge that k3snet never
+// adopted is left out, with its pods and leases.
+//
+// Beside an error it returns what it could find.
+func Owned(bridgeName string) ([]kernel.Item, error) {
+	n := nodeNetwork(layout.PodSettings{Bridge: bridgeName})
+	op, err := n.openAnyway(context.Background())
 	if err != nil {
 		return nil, err
 	}
-	defer h.close()
-	s, err := h.survey(nodeLeases)
+	defer op.close()
+	s, err := op.survey(nodeLeases)
 	if err != nil {
 		return nil, err
 	}
-	removed, err = h.ports.Uninstall(dryRun)
-	errs := []error{err}
-	remove := func(what string, do func() error) {
-		if removed = append(removed, what); !dryRun {
-			errs = append(errs, do())
-		}
+	var br rtnl.Link
+	if i := slices.IndexFunc(s.links, func(l rtnl.Link) bool { return l.Name == op.bridge.Name }); i >= 0 {
+		br = s.links[i]
 	}
 
-	var found link.Link
-	if i := slices.IndexFunc(s.links, func(l link.Link) bool { return l.Name == h.bridge.Name }); i >= 0 {
-		found = s.links[i]
+	var items []kernel.Item
+	ports, portsErr := op.ports.Uninstall(true)
+	for _, name := range ports {
+		items = append(items, kernel.Item{Name: name, Remove: func() error { return nil }})
 	}
-	for _, l := range s.links {
-		mark, marked := l.Mark()
-		_, isIFB := l.VethOf()
-		isPort := l.Kind == "veth" && (link.IsPodName(l.Name) && (marked || l.Master == 0 || l.Master == found.Index) ||
-			found.IsOurBridge() && (mark.Bridge == found.Name || l.Master == found.Index && strings.HasPrefix(l.Name, "veth")))
-		if isIFB || isPort {
-			remove("link "+l.Name, func() error { return h.links.Delete(l) })
-		}
+	items = append(items, n.item("", func(op *operation) error { _, err := op.ports.Uninstall(false); return err }))
+	for _, l := range ownedLinks(s.links, br) {
+		items = append(items, n.item("link "+l.Name, func(op *operation) error { return op.links.DeleteLink(l) }))
 	}
-	if found.IsOurBridge() {
-		remove("link "+found.Name, func() error { return h.links.Delete(found) })
-	}
-	dedupe := nft.DedupeTable(h.bridge.Name)
-	existed, err := h.nft.Delete(dedupe, dryRun)
-	if errs = append(errs, err); existed {
-		removed = append(removed, "nftables table bridge "+dedupe.Name)
+	dedupe := nft.DedupeTable(op.bridge.Name)
+	hasDedupe, dedupeErr := op.nft.Delete(dedupe, true)
+	if hasDedupe {
+		items = append(items, n.item("nftables table bridge "+dedupe.Name, func(op *operation) error {
+			_, err := op.nft.Delete(dedupe, false)
+			return err
+		}))
 	}
 
-	paths := []string{recordDir, nodeFile, announceFlag, mtuFile}
-	// With no bridge at all, leases can still serve pods on one of another name.
-	othersLive := slices.ContainsFunc(s.pods, func(p *port) bool { return !link.IsPodName(p.Name) })
-	if found.IsOurBridge() || found.Index == 0 && !othersLive {
+	paths := []string{recordDir, layout.NodeFile, announceFlag, mtuFile}
+	if ownsLeases(s, br) {
 		paths = append(paths, string(nodeLeases))
 		for _, pod := range flannel.Pods() {
-			remove("what flannel made for container "+string(pod), func() error { return pod.Remove(h.links, h.nft, true) })
+			items = append(items, n.item("what flannel made for container "+string(pod), func(op *operation) error {
+				return pod.Remove(op.links, op.nft, true)
+			}))
 		}
 	}
-	for _, path := range paths {
-		if state.Exists(path) {
-			remove(path, func() error { return os.RemoveAll(path) })
+	items = append(items, files.Items(paths...)...)
+	return append(items, kernel.Item{Remove: removeEmptyLeaseRoot}), errors.Join(portsErr, dedupeErr)
+}
+
+// item gives remove sockets of its own, since an item outlives the call that found it.
+func (n Network) item(name string, remove func(*operation) error) kernel.Item {
+	return kernel.Item{Name: name, Remove: func() error {
+		op, err := n.openAnyway(context.Background())
+		if err != nil {
+			return err
+		}
+		defer op.close()
+		return remove(op)
+	}}
+}
+
+// ownedLinks picks our IFB devices and ports, and then the bridge, which is zero if there is none.
+func ownedLinks(links []rtnl.Link, br rtnl.Link) (owned []rtnl.Link) {
+	for _, l := range links {
+		if _, isIFB := bridge.VethOf(l); isIFB || l.Kind == "veth" && ownsVeth(l, br) {
+			owned = append(owned, l)
 		}
 	}
-	if !dryRun {
-		_ = os.Remove(defaultDataDir) // if it is empty
+	if bridge.IsOurs(br) {
+		owned = append(owned, br)
 	}
-	return removed, errors.Join(errs...)
+	return owned
+}
+
+func ownsVeth(veth, br rtnl.Link) bool {
+	tag, tagged := bridge.TagOf(veth)
+	onBridge := veth.Master == br.Index
+	// A name alone does not prove it of a veth that is on someone else's bridge.
+	madeByUs := bridge.IsPodName(veth.Name) && (tagged || onBridge || veth.Master == 0)
+	servedByBridge := tag.Bridge == br.Name || onBridge && bridge.HasVethPrefix(veth.Name)
+	return madeByUs || bridge.IsOurs(br) && servedByBridge
+}
+
+// ownsLeases reports whether no pod will need the node's leases once our links are gone.
+func ownsLeases(s survey, br rtnl.Link) bool {
+	// With no bridge at all, leases can still serve pods on one of another name.
+	noBridge := br.Index == 0
+	othersLive := slices.ContainsFunc(s.pods, func(p *port) bool { return !bridge.IsPodName(p.Name) })
+	return bridge.IsOurs(br) || noBridge && !othersLive
+}
+
+func removeEmptyLeaseRoot() error {
+	_ = os.Remove(layout.LeaseRoot) // fails while another network has leases
+	return nil
 }

@@ -1,140 +1,173 @@
 package pods
 
 import (
+	"context"
 	"errors"
-	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
 
+	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/internal/layout"
-	link "k3snet.io/k3snet/internal/pods/bridge"
-	"k3snet.io/k3snet/internal/pods/flannel"
+	"k3snet.io/k3snet/internal/pods/bridge"
 	"k3snet.io/k3snet/internal/pods/shaping"
 )
 
-// Repair makes the bridge, its ports, the leases, the host ports and the
-// shaping what n and the running pods call for. It returns the kinds of thing
-// that it changed: bridge, port, lease, hostport and shaping.
-//
-// It writes nothing when all is right, carries on past errors, needs only
-// CAP_NET_ADMIN, and is safe beside running ADDs and DELs.
-func Repair(n layout.PodSettings) (repaired []string, err error) {
-	h, err := Network{PodSettings: n, Name: flannel.Network}.open()
+// The repairs write nothing when all is right, carry on past errors, need only
+// CAP_NET_ADMIN, and are safe beside running ADDs and DELs. There are three, so
+// that a lock which someone holds stops only the one that needs it.
+
+// LinkRepair is the outcome of RepairLinks.
+type LinkRepair struct {
+	// Repaired holds the kinds of thing that were changed: bridge, port and shaping.
+	Repaired []string
+	// BridgeServes says that the bridge is up, with its gateways.
+	BridgeServes bool
+	// LeasesOff says that RepairLeases has work.
+	LeasesOff bool
+}
+
+// RepairLinks makes the bridge, its ports and the shaping what the settings and
+// the running pods call for. It takes no file lock.
+func RepairLinks(ctx context.Context, settings layout.PodSettings) (r LinkRepair, err error) {
+	op, err := nodeNetwork(settings).open(ctx)
 	if err != nil {
-		return nil, err
+		return r, err
 	}
-	defer h.close()
+	defer op.close()
 	var errs []error
 	note := func(kind string) func(bool, error) {
 		return func(changed bool, err error) {
-			if changed && !slices.Contains(repaired, kind) {
-				repaired = append(repaired, kind)
+			if changed && !slices.Contains(r.Repaired, kind) {
+				r.Repaired = append(r.Repaired, kind)
 			}
 			errs = append(errs, err)
 		}
 	}
 
-	bridge, changed, err := h.ensureBridge()
+	br, changed, err := op.ensureBridge()
 	note("bridge")(changed, err)
-	// Most calls find nothing to do, and those take no lock that ADD needs.
-	s, err := h.survey(nodeLeases)
-	if errs = append(errs, err); err == nil {
-		if bridge.Index != 0 {
-			note("bridge")(h.retireBridges(s))
-			note("port")(h.repairPorts(bridge, s))
-			note("bridge")(h.fitBridge(s))
-		}
-		if len(s.lost) > 0 || n.Reclaim && len(s.dead) > 0 {
-			note("lease")(h.repairLeases())
-		}
-		note("shaping")(h.sweep(s.links))
-		note("shaping")(h.repairShaping(s))
+	r.BridgeServes = err == nil || bridge.Serves(op.links, op.bridge)
+	s, err := op.survey(nodeLeases)
+	if err != nil {
+		return r, errors.Join(append(errs, err)...)
 	}
-	note("hostport")(h.ports.Sync(h.portSettings()))
-	if !link.HasBridgeNetfilter() {
-		errs = append(errs, fmt.Errorf("%w: run modprobe br_netfilter, or Services will fail between pods of this node", ErrNoBridgeNetfilter))
+	if br.Index != 0 {
+		note("bridge")(op.retireBridges(s))
+		note("port")(op.repairPorts(br, s))
+		note("bridge")(op.fitBridge(s))
 	}
-	return repaired, errors.Join(errs...)
+	willReclaim := settings.Reclaim && len(s.dead) > 0
+	r.LeasesOff = len(s.lost) > 0 || willReclaim
+	// RepairLeases sweeps as well, after it has used the dead pods' records as evidence.
+	if !willReclaim {
+		note("shaping")(op.sweep(s.links))
+	}
+	note("shaping")(op.repairShaping(s))
+	return r, errors.Join(errs...)
 }
 
+// RepairLeases writes the leases that running pods lack, and frees those of dead
+// pods if the settings allow. It takes the lock that ADD needs, so call it only
+// when RepairLinks has found work for it.
+func RepairLeases(ctx context.Context, settings layout.PodSettings) (changed bool, err error) {
+	op, err := nodeNetwork(settings).open(ctx)
+	if err != nil {
+		return false, err
+	}
+	defer op.close()
+	store, err := nodeLeases.Open(ctx)
+	if err != nil {
+		return false, err
+	}
+	defer store.Close()
+	_, changed, err = op.audit(store, settings.Reclaim)
+	return changed, err
+}
+
+// RepairHostPorts makes the host ports' rules what the running pods call for.
+func RepairHostPorts(ctx context.Context, settings layout.PodSettings) (changed bool, err error) {
+	op, err := nodeNetwork(settings).open(ctx)
+	if err != nil {
+		return false, err
+	}
+	defer op.close()
+	return op.ports.Sync(op.portSettings())
+}
+
+// HasBridgeNetfilter reports whether the br_netfilter module is loaded. Without
+// it, Services fail between pods of one node.
+func HasBridgeNetfilter() bool { return bridge.HasNetfilter() }
+
 // retireBridges deletes the bridge that served the node's ranges under another name.
-func (h *host) retireBridges(s survey) (changed bool, err error) {
+func (op *operation) retireBridges(s survey) (changed bool, err error) {
 	for _, l := range s.links {
-		if !l.IsOurBridge() || l.Name == h.bridge.Name || !h.Reclaim {
+		if !bridge.IsOurs(l) || l.Name == op.bridge.Name || !op.Reclaim {
 			continue
 		}
-		addresses, _ := h.links.Addresses(l)
-		if slices.ContainsFunc(addresses, func(p netip.Prefix) bool { return slices.Contains(h.bridge.Gateways, p) }) {
-			changed, err = true, errors.Join(err, h.links.Delete(l))
+		addresses, _ := op.links.Addresses(l.Index)
+		if slices.ContainsFunc(op.bridge.Gateways, func(gateway netip.Prefix) bool { return bridge.HasAddress(addresses, gateway) }) {
+			changed, err = true, errors.Join(err, op.links.DeleteLink(l))
 		}
 	}
 	return changed, err
 }
 
-// manages reports whether p belongs on the bridge, and is Repair's to put there.
-func (h *host) manages(p *port, bridge link.Link) bool {
-	mark, marked := p.Mark()
-	ours := link.IsPodName(p.Name)
+// manages reports whether p belongs on the bridge, and is a repair's to put there.
+func (op *operation) manages(p *port, br rtnl.Link) bool {
+	tag, tagged := bridge.TagOf(p.Link)
+	namedByUs := bridge.IsPodName(p.Name)
+	fitsInTag := len(p.owner.ContainerID)+len(p.owner.IfName) <= maxContainerID+maxLinkName
 	switch {
-	case !ours && !h.Reclaim, len(p.owner.ContainerID)+len(p.owner.IfName) > maxContainerID+15:
+	case !namedByUs && !op.Reclaim, !fitsInTag:
 		return false
-	case marked:
-		return mark.Bridge == bridge.Name || slices.ContainsFunc(p.addresses, h.inRange) && !h.links.MayExist(mark.Bridge)
+	case tagged:
+		return tag.Bridge == br.Name || slices.ContainsFunc(p.addresses, op.inRange) && !op.links.MayExist(tag.Bridge)
 	}
-	// Without a mark, one of ours is still being added.
-	return !ours && (p.Master == bridge.Index || p.Master == 0)
+	// Without a tag, one of ours is still being added.
+	return !namedByUs && (p.Master == br.Index || p.Master == 0)
 }
 
-func (h *host) repairPorts(bridge link.Link, s survey) (changed bool, err error) {
+func (op *operation) repairPorts(br rtnl.Link, s survey) (changed bool, err error) {
 	var plugged bool
 	for _, p := range s.pods {
-		if !h.manages(p, bridge) {
+		if !op.manages(p, br) {
 			continue
 		}
-		fixed, portErr := h.links.EnsurePort(bridge, h.bridge, p.Link, h.mark(Attachment(p.owner)))
+		fixed, portErr := bridge.EnsurePort(op.links, br, op.bridge, p.Link, op.tag(Attachment(p.owner)))
 		// The two ends must agree, and only ADD can change the pod's.
 		if rec := p.record(); portErr == nil && rec.MTU != 0 && rec.MTU != p.MTU {
-			fixed, portErr = true, h.links.SetMTU(&p.Link, rec.MTU)
+			p.MTU = rec.MTU
+			fixed, portErr = true, op.links.SetLink(p.Link, rtnl.MTU(rec.MTU))
 		}
-		if link.IsGone(portErr) {
+		if rtnl.IsGone(portErr) {
 			continue
 		}
-		plugged, p.Master = plugged || p.Master != bridge.Index, bridge.Index
+		plugged, p.Master = plugged || p.Master != br.Index, br.Index
 		changed, err = changed || fixed, errors.Join(err, portErr)
 	}
 	if plugged {
 		// The bridge may be a new one, with another MAC than the pods remember.
-		err = errors.Join(err, h.links.Announce(bridge))
+		err = errors.Join(err, bridge.Announce(op.links, br))
 	}
 	return changed, err
 }
 
-func (h *host) fitBridge(s survey) (bool, error) {
-	links := map[int]link.Link{}
+func (op *operation) fitBridge(s survey) (bool, error) {
+	links := map[int]rtnl.Link{}
 	for _, l := range s.links {
 		links[l.Index] = l
 	}
 	for _, p := range s.pods {
 		links[p.Index] = p.Link // as repaired
 	}
-	return h.links.FitBridge(h.bridge, slices.Collect(maps.Values(links)))
+	return bridge.Fit(op.links, op.bridge, slices.Collect(maps.Values(links)))
 }
 
-func (h *host) repairLeases() (bool, error) {
-	store, err := nodeLeases.Open()
-	if err != nil {
-		return false, err
-	}
-	defer store.Close()
-	_, changed, err := h.audit(store, h.Reclaim)
-	return changed, err
-}
-
-func (h *host) repairShaping(s survey) (changed bool, err error) {
+func (op *operation) repairShaping(s survey) (changed bool, err error) {
 	var rates shaping.Rates
 	for _, p := range s.pods {
-		if _, marked := p.Mark(); !marked {
+		if _, tagged := bridge.TagOf(p.Link); !tagged {
 			continue
 		}
 		rec := p.record()
@@ -142,16 +175,17 @@ func (h *host) repairShaping(s survey) (changed bool, err error) {
 			continue
 		}
 		if rates == nil {
-			if rates, err = shaping.ReadRates(); err != nil {
+			rates, err = shaping.ReadRates()
+			if err != nil {
 				return false, err
 			}
 		}
-		if rates.Fault(h.links, p.Link, link.IFBName(p.Name), rec.Limits) == "" {
+		if rates.Fault(op.links, p.Link, bridge.IFBName(p.Name), rec.Limits) == "" {
 			continue
 		}
 		// A DEL may have overtaken the survey.
-		if now, getErr := h.links.Get(p.Name); getErr == nil && now.Index == p.Index {
-			if applyErr := shaping.Apply(h.links, now, rec.Limits); h.links.MayExist(p.Name) {
+		if now, getErr := op.links.LinkByName(p.Name); getErr == nil && now.Index == p.Index {
+			if applyErr := shaping.Apply(op.links, now, rec.Limits); op.links.MayExist(p.Name) {
 				changed, err = true, errors.Join(err, applyErr)
 			}
 		}

@@ -8,17 +8,17 @@
 package pods
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
 
+	"k3snet.io/k3snet/internal/kernel/files"
 	"k3snet.io/k3snet/internal/layout"
-	"k3snet.io/k3snet/internal/pods/state"
 )
 
 const (
-	nodeFile = state.Dir + "/node.json"
+	// stateMode is the mode of the files in the run directory.
+	stateMode = 0o600
 	// formatVersion changes only when older readers must not use a file. Fields
 	// are added without that.
 	formatVersion = 1
@@ -35,26 +35,22 @@ func WriteSettings(n layout.PodSettings) (changed bool, err error) {
 	if err != nil {
 		return false, err
 	}
-	data = append(data, '\n')
-	if old, err := state.Read(nodeFile); err == nil && bytes.Equal(old, data) {
-		return false, nil
-	}
-	err = state.Write(nodeFile, data)
-	return err == nil, err
+	return files.Ensure(layout.NodeFile, append(data, '\n'), stateMode)
 }
 
 // ReadSettings reads node.json. The error wraps fs.ErrNotExist if there is none.
 func ReadSettings() (layout.PodSettings, error) {
-	data, err := state.Read(nodeFile)
+	data, err := files.Read(layout.NodeFile, files.MaxState)
 	if err != nil {
 		return layout.PodSettings{}, err
 	}
 	var stored storedSettings
 	if err := json.Unmarshal(data, &stored); err != nil {
-		return layout.PodSettings{}, fmt.Errorf("%s is damaged: %w", nodeFile, err)
+		return layout.PodSettings{}, fmt.Errorf("%s is damaged: %w", layout.NodeFile, err)
 	}
 	if stored.Version != formatVersion {
-		return layout.PodSettings{}, fmt.Errorf("%s has version %d, not %d: plugin and daemon must come from compatible releases", nodeFile, stored.Version, formatVersion)
+		return layout.PodSettings{}, fmt.Errorf("%s has version %d, not %d: plugin and daemon must come from compatible releases",
+			layout.NodeFile, stored.Version, formatVersion)
 	}
 	return stored.PodSettings, nil
 }

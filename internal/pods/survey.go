@@ -1,15 +1,14 @@
 package pods
 
 import (
-	"errors"
 	"net/netip"
 	"slices"
 	"strings"
 
-	link "k3snet.io/k3snet/internal/pods/bridge"
-	"k3snet.io/k3snet/internal/pods/flannel"
+	"k3snet.io/k3snet/internal/kernel/files"
+	"k3snet.io/k3snet/internal/kernel/rtnl"
+	"k3snet.io/k3snet/internal/pods/bridge"
 	"k3snet.io/k3snet/internal/pods/ipam"
-	"k3snet.io/k3snet/internal/pods/state"
 )
 
 // unknownOwner starts the container ID in a rebuilt lease that nothing names an
@@ -18,11 +17,13 @@ const unknownOwner = "k3snet-unknown-"
 
 // A port is a pod's veth, with what the leases say about it.
 type port struct {
-	link.Link
+	rtnl.Link
 	owner     ipam.Owner
 	addresses []netip.Addr
 	rec       *record
 }
+
+func (p *port) hasOwner() bool { return p.owner.ContainerID != "" }
 
 // record returns the pod's record, which is zero if it has no sound one.
 func (p *port) record() record {
@@ -35,7 +36,7 @@ func (p *port) record() record {
 
 // A survey compares one lease directory with the kernel.
 type survey struct {
-	links  []link.Link
+	links  []rtnl.Link
 	leases map[netip.Addr]ipam.Owner
 	// pods are the veths that have a lease, or ought to.
 	pods []*port
@@ -56,168 +57,152 @@ func (s survey) find(a Attachment) *port {
 	return nil
 }
 
-func (h *host) inRange(a netip.Addr) bool {
-	return slices.ContainsFunc(h.ranges, func(r ipam.Range) bool { return r.Contains(a) })
+// isUnknown reports whether a lease was rebuilt without its owner's name.
+func isUnknown(owner ipam.Owner) bool { return strings.HasPrefix(owner.ContainerID, unknownOwner) }
+
+// mayBeInUse is false only if a veth of ours is gone, and no DEL is still cleaning up after it.
+func (op *operation) mayBeInUse(veth string) bool {
+	return op.links.MayExist(veth) || files.Held(recordPath(veth))
 }
 
 // survey changes nothing. Its verdicts hold only under the directory's lock.
-func (h *host) survey(dir ipam.Dir) (survey, error) {
+func (op *operation) survey(dir ipam.Dir) (survey, error) {
 	// Leases first: a pod's veth is older than its lease, so it is in the list.
 	leases, err := dir.Leases()
 	if err != nil {
 		return survey{}, err
 	}
-	links, complete, err := h.links.List()
+	links, complete, err := op.listLinks()
 	if err != nil {
 		return survey{}, err
 	}
 	s := survey{links: links, leases: leases, lost: map[netip.Addr]ipam.Owner{}, unsure: !complete}
-	bridgeIndex := -1
-	var ports []*port
-	byName, byOwner := map[string]*port{}, map[ipam.Owner]*port{}
-	for _, l := range links {
-		if l.Name == h.bridge.Name {
-			bridgeIndex = l.Index
-		} else if l.Kind == "veth" {
-			p := &port{Link: l}
-			ports, byName[l.Name] = append(ports, p), p
-			if m, ok := l.Mark(); ok {
-				p.owner = ipam.Owner{ContainerID: m.ContainerID, IfName: m.IfName}
-				byOwner[p.owner] = p
-			}
-		}
+	m := matcher{op: op, survey: &s, bridgeIndex: -1, byOwner: map[ipam.Owner]*port{}, orphans: map[netip.Addr]bool{}}
+	for _, p := range m.matchByName() {
+		m.matchByAddress(p)
 	}
-	orphans := map[netip.Addr]bool{}
-	for a, owner := range leases {
-		p := byOwner[owner]
-		if p == nil {
-			p = byName[Attachment(owner).veth()]
-		}
-		if p == nil {
-			orphans[a] = true
-			continue
-		}
-		p.owner, p.addresses = owner, append(p.addresses, a)
-	}
-
-	// What the names do not settle, the addresses inside the pods do.
-	var unmatched bool
-	for _, p := range ports {
-		mark, _ := p.Mark()
-		here := p.Master == bridgeIndex || mark.Bridge == h.bridge.Name
-		lacksLease := len(p.addresses) == 0 || slices.ContainsFunc(h.ranges, func(r ipam.Range) bool { return !slices.ContainsFunc(p.addresses, r.Contains) })
-		if (here || len(orphans) > 0 && strings.HasPrefix(p.Name, "veth")) && (lacksLease || len(orphans) > 0 && !link.IsPodName(p.Name)) {
-			inside, err := h.links.FarAddresses(p.Link)
-			s.unsure = s.unsure || err != nil && h.links.MayExist(p.Name)
-			s.assign(p, inside, orphans, func(a netip.Addr) bool { return here && h.inRange(a) })
-			// Another plugin's pod that shows no address may hold any lease: its ADD
-			// may be running, or gVisor or a VM has taken the address off the link.
-			unmatched = unmatched || len(inside) == 0 && p.owner.ContainerID == "" &&
-				(here && !link.IsPodName(p.Name) || p.Master == 0 && link.IsBridgePluginName(p.Name))
-		}
-		if len(p.addresses) > 0 || here && p.owner.ContainerID != "" {
-			slices.SortFunc(p.addresses, netip.Addr.Compare)
-			s.pods, byOwner[p.owner] = append(s.pods, p), p
-		}
-	}
-	for a := range orphans {
-		veth := Attachment(leases[a]).veth()
-		rec, recorded := readRecord(veth)
-		doubt := s.unsure || unmatched || byOwner[leases[a]] != nil
-		if recorded && slices.Contains(rec.Addresses, a) {
-			doubt = h.links.MayExist(veth) || state.Held(recordPath(veth))
-		}
-		if !doubt {
+	for a := range m.orphans {
+		if !m.mayHavePod(a) {
 			s.dead = append(s.dead, a)
 		}
 	}
 	return s, nil
 }
 
+// A matcher fills in a survey, by pairing leases with veths.
+type matcher struct {
+	*survey
+	op          *operation
+	bridgeIndex int
+	byOwner     map[ipam.Owner]*port
+	// orphans are the leases that no veth has been found for so far.
+	orphans map[netip.Addr]bool
+	// hasSilentPod says that another plugin's pod shows no address, and so may hold
+	// any lease: its ADD may be running, or gVisor or a VM has taken the address.
+	hasSilentPod bool
+}
+
+// matchByName gives each lease to the veth that its owner's tag or name is on. It returns all veths.
+func (m *matcher) matchByName() (ports []*port) {
+	byName := map[string]*port{}
+	for _, l := range m.links {
+		switch {
+		case l.Name == m.op.bridge.Name:
+			m.bridgeIndex = l.Index
+		case l.Kind == "veth":
+			p := &port{Link: l}
+			ports, byName[l.Name] = append(ports, p), p
+			if tag, ok := bridge.TagOf(l); ok {
+				p.owner = ipam.Owner{ContainerID: tag.ContainerID, IfName: tag.IfName}
+				m.byOwner[p.owner] = p
+			}
+		}
+	}
+	for a, owner := range m.leases {
+		p := m.byOwner[owner]
+		if p == nil {
+			p = byName[Attachment(owner).veth()]
+		}
+		if p == nil {
+			m.orphans[a] = true
+			continue
+		}
+		p.owner, p.addresses = owner, append(p.addresses, a)
+	}
+	return ports
+}
+
+// matchByAddress looks into a pod where names have not settled its leases, and
+// counts p among the pods if it is one.
+func (m *matcher) matchByAddress(p *port) {
+	tag, _ := bridge.TagOf(p.Link)
+	onBridge := p.Master == m.bridgeIndex || tag.Bridge == m.op.bridge.Name
+	namedByUs := bridge.IsPodName(p.Name)
+	hasOrphans := len(m.orphans) > 0
+
+	mayBePod := onBridge || hasOrphans && bridge.HasVethPrefix(p.Name)
+	mayHoldOrphan := hasOrphans && !namedByUs
+	if mayBePod && (m.lacksLease(p) || mayHoldOrphan) {
+		inside, err := bridge.PodAddresses(m.op.links, p.Link)
+		if err != nil && m.op.links.MayExist(p.Name) {
+			m.unsure = true
+		}
+		m.assign(p, inside, onBridge)
+		beingAdded := p.Master == 0 && bridge.IsBridgePluginName(p.Name)
+		otherPlugins := onBridge && !namedByUs || beingAdded
+		if otherPlugins && len(inside) == 0 && !p.hasOwner() {
+			m.hasSilentPod = true
+		}
+	}
+	if len(p.addresses) > 0 || onBridge && p.hasOwner() {
+		slices.SortFunc(p.addresses, netip.Addr.Compare)
+		m.pods, m.byOwner[p.owner] = append(m.pods, p), p
+	}
+}
+
+func (m *matcher) lacksLease(p *port) bool {
+	lacks := func(r ipam.Range) bool { return !slices.ContainsFunc(p.addresses, r.Contains) }
+	return len(p.addresses) == 0 || slices.ContainsFunc(m.op.ranges, lacks)
+}
+
 // assign gives a port the leases of the addresses inside its pod.
-func (s *survey) assign(p *port, inside []netip.Addr, orphans map[netip.Addr]bool, needsLease func(netip.Addr) bool) {
+func (m *matcher) assign(p *port, inside []netip.Addr, onBridge bool) {
 	var held []netip.Addr
 	for _, a := range inside {
-		if _, leased := s.leases[a]; orphans[a] || !leased && needsLease(a) {
+		_, leased := m.leases[a]
+		needsLease := !leased && onBridge && m.op.inRange(a)
+		if m.orphans[a] || needsLease {
 			held = append(held, a)
 		}
 	}
-	if p.owner.ContainerID == "" {
+	if !p.hasOwner() {
 		p.owner = ipam.Owner(p.record().attachment())
 	}
 	for _, a := range held {
-		if p.owner.ContainerID == "" {
-			p.owner = s.leases[a]
+		if !p.hasOwner() {
+			p.owner = m.leases[a]
 		}
 	}
-	if p.owner.ContainerID == "" && len(held) > 0 {
+	if !p.hasOwner() && len(held) > 0 {
 		p.owner = ipam.Owner{ContainerID: unknownOwner + p.Name, IfName: "eth0"}
 	}
 	for _, a := range held {
-		delete(orphans, a)
-		if p.addresses = append(p.addresses, a); s.leases[a] != p.owner {
-			s.lost[a] = p.owner
+		delete(m.orphans, a)
+		p.addresses = append(p.addresses, a)
+		if m.leases[a] != p.owner {
+			m.lost[a] = p.owner
 		}
 	}
 }
 
-// audit writes the leases that running pods lack. With reclaim it also frees
-// what dead pods have left. It reports whether it changed a lease.
-func (h *host) audit(store *ipam.Store, reclaim bool) (s survey, changed bool, err error) {
-	if s, err = h.survey(store.Dir); err != nil {
-		return s, false, err
+// mayHavePod decides whether an orphaned lease is kept. Any doubt keeps it.
+func (m *matcher) mayHavePod(a netip.Addr) bool {
+	owner := m.leases[a]
+	veth := Attachment(owner).veth()
+	if rec, ok := readRecord(veth); ok && slices.Contains(rec.Addresses, a) {
+		// The lease is from our own ADD, so no other veth can have it.
+		return m.op.mayBeInUse(veth)
 	}
-	if !store.Sealed && len(s.pods) > 0 {
-		// Another plugin has been here, or the cursors may be lost.
-		_ = state.Write(announceFlag, nil)
-	}
-	// Without ranges it is not known which addresses need a lease.
-	store.Sealed = store.Sealed || !s.unsure && len(h.ranges) > 0 && store.Dir == h.leases()
-	var errs []error
-	for a, owner := range s.lost {
-		errs = append(errs, store.Restore(a, owner))
-	}
-	if err := errors.Join(errs...); err != nil || !reclaim {
-		return s, len(s.lost) > 0, err
-	}
-	_, err = h.sweep(s.links)
-	errs = append(errs, err)
-	for _, a := range s.dead {
-		// No rule may lead to an address when its next pod gets it.
-		owner := s.leases[a]
-		err := h.ports.Remove(Attachment(owner).veth())
-		if pod := flannel.Pod(owner.ContainerID); err == nil && store.Dir == nodeLeases && pod.HasState() {
-			err = pod.Remove(h.links, h.nft, true)
-		}
-		if err == nil {
-			err = store.Drop(a)
-			delete(s.leases, a)
-		}
-		errs = append(errs, err)
-	}
-	return s, len(s.lost)+len(s.dead) > 0, errors.Join(errs...)
-}
-
-// sweep removes the IFB devices and records of our pods whose veth is gone.
-func (h *host) sweep(links []link.Link) (changed bool, err error) {
-	listed := make(map[string]bool, len(links))
-	for _, l := range links {
-		listed[l.Name] = true
-	}
-	dead := func(veth string) bool {
-		return !listed[veth] && !state.Held(recordPath(veth)) && !h.links.MayExist(veth)
-	}
-	veths, err := recordedVeths()
-	errs := []error{err}
-	for _, l := range links {
-		if veth, ok := l.VethOf(); ok && dead(veth) && h.links.MayExist(l.Name) {
-			changed, errs = true, append(errs, h.links.Delete(l))
-		}
-	}
-	for _, veth := range veths {
-		if dead(veth) {
-			errs = append(errs, state.Remove(recordPath(veth)))
-		}
-	}
-	return changed, errors.Join(errs...)
+	ownerLives := m.byOwner[owner] != nil
+	return m.unsure || m.hasSilentPod || ownerLives
 }

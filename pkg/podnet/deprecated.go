@@ -1,6 +1,11 @@
 package podnet
 
 import (
+	"context"
+	"errors"
+	"fmt"
+
+	"k3snet.io/k3snet/internal/kernel"
 	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/internal/pods"
 )
@@ -18,7 +23,30 @@ func WriteNode(n Node) (changed bool, err error) { return pods.WriteSettings(lay
 // CAP_NET_ADMIN, and is safe beside running ADDs and DELs.
 //
 // Deprecated: the daemon repairs the node. Use daemon.Run.
-func Repair(n Node) (repaired []string, err error) { return pods.Repair(layout.PodSettings(n)) }
+func Repair(n Node) (repaired []string, err error) {
+	ctx, settings := context.Background(), layout.PodSettings(n)
+	links, err := pods.RepairLinks(ctx, settings)
+	if errors.Is(err, ErrInvalid) {
+		return nil, err
+	}
+	repaired, errs := links.Repaired, []error{err}
+	if links.LeasesOff {
+		changed, err := pods.RepairLeases(ctx, settings)
+		errs = append(errs, err)
+		if changed {
+			repaired = append(repaired, "lease")
+		}
+	}
+	changed, err := pods.RepairHostPorts(ctx, settings)
+	errs = append(errs, err)
+	if changed {
+		repaired = append(repaired, "hostport")
+	}
+	if !pods.HasBridgeNetfilter() {
+		errs = append(errs, fmt.Errorf("%w: run modprobe br_netfilter, or Services will fail between pods of this node", ErrNoBridgeNetfilter))
+	}
+	return repaired, errors.Join(errs...)
+}
 
 // Remove deletes all that this package made, which cuts off running pods, and
 // returns a line for each thing. It needs no saved state, and carries on past
@@ -26,14 +54,18 @@ func Repair(n Node) (repaired []string, err error) { return pods.Repair(layout.P
 //
 // Deprecated: use k3snet-daemon uninstall, which also removes what the daemon made.
 func Remove(bridge string, dryRun bool) (removed []string, err error) {
-	return pods.Remove(bridge, dryRun)
+	items, err := pods.Owned(bridge)
+	if !dryRun {
+		err = errors.Join(err, kernel.Remove(items))
+	}
+	return kernel.Names(items), err
 }
 
 // HandToFlannel makes sure that our pods are still deleted once flannel's
 // conflist is in force: it has flannel's plugin pass their DEL on to ours.
 //
 // Deprecated: the daemon does this in a rollback.
-func HandToFlannel() error { return pods.HandToFlannel() }
+func HandToFlannel() error { return pods.HandToFlannel(context.Background()) }
 
 // HostPortPackets counts the connections that reached a host port on loopback,
 // and on an address other than the primary ones. The counts start again when

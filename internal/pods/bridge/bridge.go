@@ -1,7 +1,7 @@
+// Package bridge manages the pods' bridge and their veth pairs.
 package bridge
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -11,14 +11,21 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/internal/inet"
+	"k3snet.io/k3snet/internal/kernel/rtnl"
+	"k3snet.io/k3snet/internal/kernel/sysctl"
 )
 
-// bridgeAlias starts the alias that remembers the bridge's MAC. Running pods
+// aliasStart starts the bridge's alias, which goes on with its MAC. Running pods
 // have that MAC cached, so a change to it is undone.
-const bridgeAlias = "k3snet gateway "
+const aliasStart = "k3snet gateway "
 
-// Bridge is what the bridge and its ports should be.
-type Bridge struct {
+// MinMTU6 is the MTU below which a link loses IPv6.
+const MinMTU6 = 1280
+
+// Config is what the bridge and its ports should be.
+type Config struct {
 	Name string
 	MTU  int
 	// Gateways are the bridge's addresses, with their subnets' lengths.
@@ -28,215 +35,249 @@ type Bridge struct {
 	OtherNetwork func(veth string) bool
 }
 
-// EnsureBridge makes the bridge what b says, and writes nothing if it is. The
-// MTU of a working bridge is left to FitBridge. Several processes may call it at once.
-func (c *Conn) EnsureBridge(b Bridge) (l Link, changed bool, err error) {
-	if l, err = c.Get(b.Name); IsGone(err) {
-		changed = true
-		// The MTU follows separately: only then does the kernel keep it.
-		err = c.create(b.Name, "bridge", nil, attr(unix.IFLA_ADDRESS, DeriveMAC(b.Gateways[0].Addr())))
-		if err != nil && !errors.Is(err, unix.EEXIST) {
-			return l, false, fmt.Errorf("create bridge %s: %w", b.Name, err)
-		}
-		l, err = c.Get(b.Name)
-	}
-	if err != nil {
-		return l, changed, err
-	}
+// IsOurs reports whether Ensure made or adopted l.
+func IsOurs(l rtnl.Link) bool { return l.Kind == "bridge" && strings.HasPrefix(l.Alias, aliasStart) }
+
+// CheckKind refuses a link that has taken the bridge's name.
+func CheckKind(l rtnl.Link) error {
 	if l.Kind != "bridge" {
-		return Link{}, false, fmt.Errorf("%s exists and is not a bridge: delete it, or choose another bridge name", b.Name)
+		return fmt.Errorf("%s exists and is not a bridge: delete it, or choose another bridge name", l.Name)
 	}
-	have, err := c.Addresses(l)
+	return nil
+}
+
+// Ensure makes the bridge what cfg says, and writes nothing if it is. The MTU of a
+// working bridge is left to Fit. Several processes may call it at once.
+//
+// It returns the bridge if pods may be put on it, also beside an error.
+func Ensure(c *rtnl.Conn, cfg Config) (br rtnl.Link, changed bool, err error) {
+	br, err = c.LinkByName(cfg.Name)
+	created := rtnl.IsGone(err)
+	if created {
+		// The MTU follows separately: only then does the kernel keep it.
+		err = c.CreateLink(cfg.Name, "bridge", rtnl.MAC(DeriveMAC(cfg.Gateways[0].Addr())))
+		if err != nil && !errors.Is(err, unix.EEXIST) {
+			return br, false, fmt.Errorf("create bridge %s: %w", cfg.Name, err)
+		}
+		br, err = c.LinkByName(cfg.Name)
+	}
 	if err != nil {
-		return l, changed, err
+		return br, created, err
 	}
-	stale := slices.DeleteFunc(slices.Clone(have), func(p netip.Prefix) bool {
-		return p.Addr().IsLinkLocalUnicast() || slices.Contains(b.Gateways, p)
+	if err := CheckKind(br); err != nil {
+		return rtnl.Link{}, false, err
+	}
+	have, err := c.Addresses(br.Index)
+	if err != nil {
+		return br, created, err
+	}
+	stale := slices.DeleteFunc(slices.Clone(have), func(a rtnl.Address) bool {
+		return a.Prefix.Addr().IsLinkLocalUnicast() || slices.Contains(cfg.Gateways, a.Prefix)
 	})
 	if len(stale) > 0 {
-		if err := c.refuseShared(l, b, stale[0]); err != nil {
-			return Link{}, false, err
+		if err := refuseShared(c, br, cfg, stale[0].Prefix); err != nil {
+			return rtnl.Link{}, false, err
 		}
 	}
-	set, setErr := c.configureBridge(&l, b)
-	addressed, addrErr := c.addressBridge(l, b, have, stale)
-	return l, changed || set || addressed, errors.Join(setErr, addrErr)
+	configured, configureErr := configure(c, &br, cfg)
+	addressed, addressErr := readdress(c, br, cfg, have, stale)
+	return br, created || configured || addressed, errors.Join(configureErr, addressErr)
+}
+
+// Serves reports whether the bridge is up, with its gateways.
+func Serves(c *rtnl.Conn, cfg Config) bool {
+	br, err := c.LinkByName(cfg.Name)
+	if err != nil || br.Kind != "bridge" || !br.Up {
+		return false
+	}
+	have, _ := c.Addresses(br.Index)
+	return !slices.ContainsFunc(cfg.Gateways, func(gateway netip.Prefix) bool { return !HasAddress(have, gateway) })
+}
+
+// HasAddress reports whether p is among the addresses.
+func HasAddress(addresses []rtnl.Address, p netip.Prefix) bool {
+	return slices.ContainsFunc(addresses, func(a rtnl.Address) bool { return a.Prefix == p })
 }
 
 // refuseShared keeps renumbering from cutting off the host or another network.
-func (c *Conn) refuseShared(bridge Link, b Bridge, other netip.Prefix) error {
-	links, _, err := c.List()
+func refuseShared(c *rtnl.Conn, br rtnl.Link, cfg Config, other netip.Prefix) error {
+	links, err := c.AllLinks()
 	var foreign []string
 	for _, l := range links {
-		// On a bridge that we have taken on, another plugin's pods are ours too.
-		ours := l.Kind == "veth" && (IsPodName(l.Name) || bridge.IsOurBridge() && strings.HasPrefix(l.Name, vethPrefix))
-		if l.Master == bridge.Index && (!ours || b.OtherNetwork != nil && b.OtherNetwork(l.Name)) {
+		if l.Master != br.Index {
+			continue
+		}
+		// On a bridge that we have adopted, another plugin's pods are ours too.
+		ours := l.Kind == "veth" && (IsPodName(l.Name) || IsOurs(br) && HasVethPrefix(l.Name))
+		otherNetwork := cfg.OtherNetwork != nil && cfg.OtherNetwork(l.Name)
+		if !ours || otherNetwork {
 			foreign = append(foreign, l.Name)
 		}
 	}
 	if len(foreign) == 0 {
 		return err
 	}
-	return fmt.Errorf("bridge %s has the address %s and %d ports of another network (%s), so it cannot become the gateway %v: delete those pods, or choose another bridge name",
-		bridge.Name, other, len(foreign), strings.Join(foreign[:min(len(foreign), 5)], ", "), b.Gateways)
+	return fmt.Errorf("bridge %s has the address %s and %d ports of another network (%s), so it cannot become the gateway %v: "+
+		"delete those pods, or choose another bridge name",
+		br.Name, other, len(foreign), strings.Join(foreign[:min(len(foreign), 5)], ", "), cfg.Gateways)
 }
 
-func (c *Conn) configureBridge(l *Link, b Bridge) (bool, error) {
-	var parts [][]byte
-	text, marked := strings.CutPrefix(l.Alias, bridgeAlias)
-	mac, err := net.ParseMAC(text)
-	if marked = marked && err == nil && len(mac) == 6; !marked {
-		if mac = l.MAC; bytes.Equal(mac, make([]byte, 6)) {
-			mac = DeriveMAC(b.Gateways[0].Addr())
-		}
-		parts = append(parts, attr(unix.IFLA_IFALIAS, []byte(bridgeAlias+mac.String())))
+// wantedMAC returns the MAC in the bridge's alias. Without one the bridge is not
+// adopted yet, and keeps the MAC that it has.
+func wantedMAC(br rtnl.Link, cfg Config) (mac inet.MAC, adopted bool) {
+	if remembered, err := net.ParseMAC(strings.TrimPrefix(br.Alias, aliasStart)); IsOurs(br) && err == nil && len(remembered) == len(mac) {
+		return inet.MAC(remembered), true
 	}
-	if !marked || !bytes.Equal(mac, l.MAC) {
-		// Once set, even to what it was, the MAC no longer follows the ports.
-		parts = append(parts, attr(unix.IFLA_ADDRESS, mac))
-	}
-	// On its own and first, since the IPv6 settings come and go with the MTU.
-	resized := l.MTU < b.leastMTU() || !marked && !l.Up() && l.MTU != b.MTU
+	return cmp.Or(br.MAC, DeriveMAC(cfg.Gateways[0].Addr())), false
+}
+
+// configure corrects the bridge's settings, and updates br's MAC and MTU.
+func configure(c *rtnl.Conn, br *rtnl.Link, cfg Config) (changed bool, err error) {
+	mac, adopted := wantedMAC(*br, cfg)
+	// The MTU goes first and alone, since the IPv6 settings come and go with it.
+	unused := !adopted && !br.Up
+	resized := br.MTU < cfg.leastMTU() || unused && br.MTU != cfg.MTU
 	if resized {
-		if err := c.SetMTU(l, b.MTU); err != nil {
+		br.MTU = cfg.MTU
+		if err := c.SetLink(*br, rtnl.MTU(cfg.MTU)); err != nil {
 			return false, err
 		}
 	}
-	if l.skipsNetfilter || l.stp {
-		parts = append(parts, linkInfo("bridge", slices.Concat(attrInt(unix.IFLA_BR_STP_STATE, 0),
-			attrBool(unix.IFLA_BR_NF_CALL_IPTABLES, true), attrBool(unix.IFLA_BR_NF_CALL_IP6TABLES, true))))
+	var sysctlErr error
+	if br.Sysctls.AcceptsRA || resized {
+		// A pod must not be able to advertise itself as the node's router.
+		changed, sysctlErr = sysctl.EnsureIfPresent(sysctl.IPv6(br.Name, "accept_ra"), "0")
 	}
-	if big := l.bigTCP(b.BigTCP); big != nil {
-		parts = append(parts, big)
+
+	settings := bigTCP(*br, cfg.BigTCP)
+	if !adopted {
+		settings = append(settings, rtnl.Alias(aliasStart+mac.String()))
 	}
-	// A pod must not be able to advertise itself as the node's router.
-	var changed bool
-	var raErr error
-	if l.acceptsRA || resized {
-		changed, raErr = SetSysctl(conf6(l.Name, "accept_ra"), "0")
+	if !adopted || mac != br.MAC {
+		// Once set, even to what it was, the MAC no longer follows the ports.
+		settings = append(settings, rtnl.MAC(mac))
 	}
-	if len(parts) == 0 && l.Up() && l.Promiscuous() == b.Promiscuous {
-		return changed || resized, raErr
+	if br.Bridge.SkipsNetfilter || br.Bridge.STP {
+		settings = append(settings, rtnl.FilteredBridge())
 	}
-	if !l.Up() {
-		_ = c.set(*l, attr(unix.IFLA_AF_SPEC, noLinkLocal())) // fails where there is no IPv6
+	if len(settings) == 0 && br.Up && br.Promiscuous == cfg.Promiscuous {
+		return changed || resized, sysctlErr
 	}
-	flags := uint32(unix.IFF_UP)
-	if b.Promiscuous {
-		flags |= unix.IFF_PROMISC
+	if !br.Up {
+		_ = c.SetLink(*br, rtnl.NoLinkLocal()) // fails where there is no IPv6
 	}
-	l.MAC = mac
-	return true, errors.Join(raErr, c.setFlags(*l, flags, unix.IFF_UP|unix.IFF_PROMISC, parts...))
+	br.MAC = mac
+	return true, errors.Join(sysctlErr, c.SetLink(*br, append(settings, rtnl.Up(true), rtnl.Promiscuous(cfg.Promiscuous))...))
 }
 
-func (c *Conn) addressBridge(l Link, b Bridge, have, stale []netip.Prefix) (changed bool, err error) {
+// readdress gives the bridge its gateways and their routes, in place of the stale addresses.
+func readdress(c *rtnl.Conn, br rtnl.Link, cfg Config, have, stale []rtnl.Address) (changed bool, err error) {
 	var errs []error
-	// The old go first: a new IPv4 address in the same subnet would go with them.
-	for _, p := range stale {
-		changed, have = true, nil
-		errs = append(errs, c.deleteAddress(l, p))
-	}
-	if changed {
-		if have, err = c.Addresses(l); err != nil {
+	if len(stale) > 0 {
+		// The old go first: a new IPv4 address in the same subnet would go with them.
+		for _, a := range stale {
+			errs = append(errs, c.DeleteAddress(a))
+		}
+		changed = true
+		have, err = c.Addresses(br.Index)
+		if err != nil {
 			return true, err
 		}
 	}
-	for _, gateway := range b.Gateways {
+	hasLinkLocal := slices.ContainsFunc(have, func(a rtnl.Address) bool { return inet.IsLinkLocal6(a.Prefix.Addr()) })
+	for _, gateway := range cfg.Gateways {
 		want := []netip.Prefix{gateway}
-		if gateway.Addr().Is6() && !slices.ContainsFunc(have, isLinkLocal6) {
-			_, err := SetSysctl(conf6(l.Name, "disable_ipv6"), "0")
+		if gateway.Addr().Is6() && !hasLinkLocal {
+			_, err := sysctl.EnsureIfPresent(sysctl.IPv6(br.Name, "disable_ipv6"), "0")
 			errs = append(errs, err)
-			want = append(want, linkLocal(l.MAC))
+			want = append(want, linkLocal(br.MAC))
 		}
 		for _, p := range want {
-			if !slices.Contains(have, p) {
+			if !HasAddress(have, p) {
 				changed = true
-				errs = append(errs, c.addAddress(l, p))
+				errs = append(errs, addAddress(c, br, p))
 			}
 		}
-		if c.routeTo(neighbourOf(gateway)).Index != l.Index {
-			added, err := c.addSubnetRoute(l, gateway)
-			changed = changed || added
-			errs = append(errs, err)
-		}
+		routed, err := ensureSubnetRoute(c, br, gateway)
+		changed = changed || routed
+		errs = append(errs, err)
 	}
 	return changed, errors.Join(errs...)
 }
 
-// neighbourOf returns another host address of the gateway's subnet.
-func neighbourOf(gateway netip.Prefix) netip.Addr {
-	a := gateway.Masked().Addr().Next()
-	if a == gateway.Addr() {
-		return a.Next()
+func addAddress(c *rtnl.Conn, l rtnl.Link, p netip.Prefix) error {
+	if err := c.AddAddress(rtnl.Address{Prefix: p, Link: l.Index}); err != nil {
+		return fmt.Errorf("%s: %w", l.Name, err)
 	}
-	return a
+	return nil
 }
 
-// FitBridge gives the bridge the least MTU of its ports among links, or b's if
-// it has none. It must not go below its pods' MTU even when b's does: bridge
-// netfilter drops the fragments that are larger than the bridge's.
-func (c *Conn) FitBridge(b Bridge, links []Link) (changed bool, err error) {
-	bridge, err := c.Get(b.Name)
+// ensureSubnetRoute puts back the route that the kernel made for a gateway.
+func ensureSubnetRoute(c *rtnl.Conn, br rtnl.Link, gateway netip.Prefix) (changed bool, err error) {
+	pod := gateway.Masked().Addr().Next()
+	if pod == gateway.Addr() {
+		pod = pod.Next()
+	}
+	if now, _ := c.RouteTo(pod); now.Link == br.Index {
+		return false, nil
+	}
+	route := rtnl.Route{Dst: gateway.Masked(), Link: br.Index, Type: unix.RTN_UNICAST, Protocol: unix.RTPROT_KERNEL}
+	if pod.Is4() {
+		route.Source = gateway.Addr()
+	} else {
+		route.Metric = 256
+	}
+	return c.AddRoute(route)
+}
+
+// Fit gives the bridge the least MTU of its ports among links, or cfg's if it has
+// none. It must not go below its pods' MTU even when cfg's does: bridge netfilter
+// drops the fragments that are larger than the bridge's.
+func Fit(c *rtnl.Conn, cfg Config, links []rtnl.Link) (changed bool, err error) {
+	br, err := c.LinkByName(cfg.Name)
 	if err != nil {
 		return false, err
 	}
-	mtu := 0
+	least := 0
 	for _, l := range links {
-		if l.Master == bridge.Index && (mtu == 0 || l.MTU < mtu) {
-			mtu = l.MTU
+		if l.Master == br.Index && (least == 0 || l.MTU < least) {
+			least = l.MTU
 		}
 	}
-	if mtu = max(cmp.Or(mtu, b.MTU), b.leastMTU()); mtu == bridge.MTU {
+	mtu := max(cmp.Or(least, cfg.MTU), cfg.leastMTU())
+	if mtu == br.MTU {
 		return false, nil
 	}
-	return true, c.SetMTU(&bridge, mtu)
+	return true, c.SetLink(br, rtnl.MTU(mtu))
 }
 
 // leastMTU keeps one small port from costing every pod its IPv6 gateway.
-func (b Bridge) leastMTU() int {
-	if slices.ContainsFunc(b.Gateways, func(p netip.Prefix) bool { return p.Addr().Is6() }) {
+func (cfg Config) leastMTU() int {
+	if inet.First(cfg.Gateways, inet.IPv6).IsValid() {
 		return MinMTU6
 	}
 	return 0
 }
 
-// SetMTU sets a link's MTU.
-func (c *Conn) SetMTU(l *Link, mtu int) error {
-	l.MTU = mtu
-	return c.set(*l, attrInt(unix.IFLA_MTU, mtu))
-}
-
-// MinMTU6 is the MTU below which a link loses IPv6.
-const MinMTU6 = 1280
-
-// EnsurePort makes a veth a working port of the bridge, with the given mark.
-func (c *Conn) EnsurePort(bridge Link, b Bridge, port Link, mark Mark) (changed bool, err error) {
-	if port.Master != bridge.Index || !port.Up() {
-		changed = true
-		if port.Master != bridge.Index {
-			port.Hairpin = false
+// EnableForwarding turns on forwarding for the gateways' families, unless the bridge has it.
+func EnableForwarding(br rtnl.Link, cfg Config) (err error) {
+	for _, gateway := range cfg.Gateways {
+		switch family := inet.FamilyOf(gateway.Addr()); {
+		case br.Sysctls.Forwards[family]:
+		case family == inet.IPv4:
+			_, err = sysctl.Ensure("ipv4/ip_forward", "1")
+		default:
+			_, err = sysctl.ForwardIPv6(br.Name)
 		}
-		if err := c.setUp(port, attrInt(unix.IFLA_MASTER, bridge.Index)); err != nil {
-			return true, err
+		if err != nil {
+			return err
 		}
 	}
-	big := port.bigTCP(b.BigTCP)
-	if port.Hairpin == b.Hairpin && port.Alias == mark.alias() && big == nil {
-		return changed, nil
-	}
-	return true, c.set(port, big, attr(unix.IFLA_IFALIAS, []byte(mark.alias())),
-		attr(unix.IFLA_LINKINFO, attrString(unix.IFLA_INFO_SLAVE_KIND, "bridge"),
-			attr(unix.IFLA_INFO_SLAVE_DATA, attrBool(unix.IFLA_BRPORT_MODE, b.Hairpin))))
+	return nil
 }
 
-// Announce makes a link tell its neighbours which MAC its addresses are at.
-// The kernel does that when the MAC is set, even to what it was.
-func (c *Conn) Announce(l Link) error {
-	return errors.Join(writeSysctl(conf4(l.Name, "arp_notify"), "1"), writeSysctl(conf6(l.Name, "ndisc_notify"), "1"),
-		c.set(l, attr(unix.IFLA_ADDRESS, l.MAC)))
-}
-
-// IsOurBridge reports whether EnsureBridge made or adopted l.
-func (l Link) IsOurBridge() bool {
-	return l.Kind == "bridge" && strings.HasPrefix(l.Alias, bridgeAlias)
+// HasNetfilter reports whether the br_netfilter module is loaded.
+func HasNetfilter() bool {
+	_, err := sysctl.Get("bridge/bridge-nf-call-iptables")
+	return !errors.Is(err, unix.ENOENT)
 }

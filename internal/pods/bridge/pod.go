@@ -3,95 +3,32 @@ package bridge
 import (
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
-	"runtime"
 	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"k3snet.io/k3snet/internal/pods/state"
+	"k3snet.io/k3snet/internal/inet"
+	"k3snet.io/k3snet/internal/kernel/namespace"
+	"k3snet.io/k3snet/internal/kernel/rtnl"
+	"k3snet.io/k3snet/internal/kernel/sysctl"
 )
 
 // settleTimeout bounds the wait for work that the kernel does in the background.
 const settleTimeout = 10 * time.Second
 
-const ownNetNS = "/proc/thread-self/ns/net"
-
-// NetNS is an open network namespace.
-type NetNS struct {
-	fd int
-	// Own says that it is the caller's.
-	Own bool
-}
-
-// OpenNetNS opens the network namespace at path.
-func OpenNetNS(path string) (NetNS, error) {
-	fd, err := state.Open(path, unix.O_RDONLY|unix.O_NONBLOCK)
-	if err != nil {
-		return NetNS{}, err
-	}
-	if kind, err := unix.IoctlRetInt(fd, unix.NS_GET_NSTYPE); err != nil || kind != unix.CLONE_NEWNET {
-		state.Close(fd)
-		return NetNS{}, fmt.Errorf("%s is not a network namespace", path)
-	}
-	var own, other unix.Stat_t
-	same := unix.Stat(ownNetNS, &own) == nil && unix.Fstat(fd, &other) == nil && own.Dev == other.Dev && own.Ino == other.Ino
-	return NetNS{fd: fd, Own: same}, nil
-}
-
-// Close closes the handle.
-func (ns NetNS) Close() { state.Close(ns.fd) }
-
-// Do runs f inside the namespace, with a socket there. Sockets that were opened
-// earlier stay in their own namespace.
-func (ns NetNS) Do(f func(*Conn) error) (err error) {
-	runtime.LockOSThread()
-	home, err := state.Open(ownNetNS, unix.O_RDONLY)
-	if err != nil {
-		runtime.UnlockOSThread()
-		return err
-	}
-	defer state.Close(home)
-	if err := unix.Setns(ns.fd, unix.CLONE_NEWNET); err != nil {
-		runtime.UnlockOSThread()
-		return fmt.Errorf("enter the pod's network namespace: %w", err)
-	}
-	defer func() {
-		if back := unix.Setns(home, unix.CLONE_NEWNET); back != nil {
-			// The thread stays locked, so that nothing else runs on it.
-			err = errors.Join(err, fmt.Errorf("leave the pod's network namespace: %w", back))
-			return
-		}
-		runtime.UnlockOSThread()
-	}()
-	c, err := Dial()
-	if err != nil {
-		return err
-	}
-	defer c.Close()
-	return f(c)
-}
-
 // SetLoopback raises or lowers lo.
-func (c *Conn) SetLoopback(up bool) error {
-	lo := Link{Index: 1, Name: "lo"}
-	if up {
-		return c.setUp(lo)
-	}
-	return c.setFlags(lo, 0, unix.IFF_UP)
+func SetLoopback(c *rtnl.Conn, up bool) error {
+	return c.SetLink(rtnl.Link{Index: 1, Name: "lo"}, rtnl.Up(up))
 }
 
-// CreateVeth makes a pod's veth pair, both ends down. The far end is made
-// inside the pod: moving it there would take twenty times as long.
-func (c *Conn) CreateVeth(name, ifName string, ns NetNS, mtu int) error {
-	// One queue each: by default the kernel sets up, and later tears down, a
-	// pair for every CPU.
-	common := slices.Concat(attrInt(unix.IFLA_MTU, mtu), attrInt(unix.IFLA_NUM_TX_QUEUES, 1), attrInt(unix.IFLA_NUM_RX_QUEUES, 1))
-	peer := attr(vethInfoPeer, linkHeader(0, 0, 0), attrString(unix.IFLA_IFNAME, ifName), attrInt(unix.IFLA_NET_NS_FD, ns.fd), common)
-	err := c.create(name, "veth", peer, common)
-	switch {
+// DefaultRoute returns the prefix that holds every address of a's family.
+func DefaultRoute(a netip.Addr) netip.Prefix { return netip.PrefixFrom(a, 0).Masked() }
+
+// CreateVeth makes a pod's veth pair, both ends down.
+func CreateVeth(c *rtnl.Conn, name, ifName string, ns namespace.Pod, mtu int) error {
+	switch err := c.CreateVeth(name, ifName, ns.Descriptor(), mtu); {
 	case err == nil:
 		return nil
 	case !errors.Is(err, unix.EEXIST):
@@ -103,10 +40,21 @@ func (c *Conn) CreateVeth(name, ifName string, ns NetNS, mtu int) error {
 	}
 }
 
+// PodAddresses returns the addresses at the pod's end of a veth, but for IPv6 link-local ones.
+func PodAddresses(c *rtnl.Conn, veth rtnl.Link) (addresses []netip.Addr, err error) {
+	all, err := c.FarAddresses(veth)
+	for _, a := range all {
+		if addr := a.Prefix.Addr(); !inet.IsLinkLocal6(addr) && !slices.Contains(addresses, addr) {
+			addresses = append(addresses, addr)
+		}
+	}
+	return addresses, err
+}
+
 // Pod is the wanted state of a new veth pair.
 type Pod struct {
 	Veth, IfName string
-	MAC          net.HardwareAddr
+	MAC          inet.MAC
 	// Addresses pair up with the bridge's gateways.
 	Addresses []netip.Prefix
 	// Announce tells every other pod about the MAC.
@@ -116,112 +64,126 @@ type Pod struct {
 // Connect plugs a new veth into the bridge and configures the pod's end. When
 // it returns, the first packet gets through. It returns the host's end, and the
 // gateways that became default routes.
-func (c *Conn) Connect(bridge Link, b Bridge, ns NetNS, p Pod) (port Link, defaults []netip.Addr, err error) {
-	if port, err = c.Get(p.Veth); err != nil {
+func Connect(c *rtnl.Conn, br rtnl.Link, cfg Config, ns namespace.Pod, p Pod) (port rtnl.Link, defaults []netip.Addr, err error) {
+	port, err = c.LinkByName(p.Veth)
+	if err != nil {
 		return port, nil, err
 	}
 	// A port needs no IPv6 of its own, which would add routes to the node and
 	// listen to the pod's router advertisements.
-	if err := writeSysctl(conf6(p.Veth, "disable_ipv6"), "1"); err != nil {
+	if err := sysctl.SetIfPresent(sysctl.IPv6(p.Veth, "disable_ipv6"), "1"); err != nil {
 		return port, nil, err
 	}
-	if err := c.setUp(port); err != nil {
+	if err := c.SetLink(port, rtnl.Up(true)); err != nil {
 		return port, nil, err
 	}
-	err = ns.Do(func(pod *Conn) error {
-		end, err := pod.Get(p.IfName)
+	err = ns.Do(func(inside *rtnl.Conn) error {
+		end, err := inside.LinkByName(p.IfName)
 		if err != nil {
 			return err
 		}
-		if defaults, err = pod.configure(end, b, p); err != nil {
+		defaults, err = configurePod(inside, end, cfg, p)
+		if err != nil {
 			return err
 		}
 		// A new IPv6 address sends a multicast while it holds the kernel's link
 		// lock. On a full bridge that takes milliseconds, so the port joins after.
-		if err := pod.waitUsable(&end, p.Addresses); err != nil {
+		if err := waitUsable(inside, &end, p.Addresses); err != nil {
 			return err
 		}
-		if err := c.set(port, attrInt(unix.IFLA_MASTER, bridge.Index)); errors.Is(err, unix.EXFULL) {
-			return fmt.Errorf("bridge %s is full, at the kernel's limit of 1,023 ports: %w", bridge.Name, err)
-		} else if err != nil {
-			return err
-		}
-		if err := c.waitUsable(&port, nil); err != nil {
-			return err
-		}
-		if err := c.waitUsable(&bridge, b.Gateways); err != nil {
+		if err := join(c, &br, cfg, &port); err != nil {
 			return err
 		}
 		if p.Announce {
-			if err := pod.Announce(end); err != nil {
+			if err := Announce(inside, end); err != nil {
 				return err
 			}
 		}
-		c.seedPort(port, p.MAC)
+		// A seed that fails costs only the broadcast that it would have saved.
+		_ = c.SeedPort(port.Index, p.MAC)
 		for i, address := range p.Addresses {
-			pod.seedNeighbour(end, b.Gateways[i].Addr(), bridge.MAC)
-			c.seedNeighbour(bridge, address.Addr(), p.MAC)
+			_ = inside.SeedNeighbour(end.Index, cfg.Gateways[i].Addr(), br.MAC)
+			_ = c.SeedNeighbour(br.Index, address.Addr(), p.MAC)
 		}
 		return nil
 	})
 	// A bridge takes large segments only once it has a port that does.
-	if big := bridge.bigTCP(b.BigTCP); err == nil && big != nil {
-		err = c.set(bridge, big)
+	if sizes := bigTCP(br, cfg.BigTCP); err == nil && sizes != nil {
+		err = c.SetLink(br, sizes...)
 	}
 	return port, defaults, err
 }
 
-// configure runs inside the pod.
-func (c *Conn) configure(end Link, b Bridge, p Pod) (defaults []netip.Addr, err error) {
-	if err := c.SetLoopback(true); err != nil {
+// join makes port a forwarding port of br, and updates both.
+func join(c *rtnl.Conn, br *rtnl.Link, cfg Config, port *rtnl.Link) error {
+	if err := c.SetLink(*port, rtnl.Master(br.Index)); errors.Is(err, unix.EXFULL) {
+		return fmt.Errorf("bridge %s is full, at the kernel's limit of 1,023 ports: %w", br.Name, err)
+	} else if err != nil {
+		return err
+	}
+	if err := waitUsable(c, port, nil); err != nil {
+		return err
+	}
+	return waitUsable(c, br, cfg.Gateways)
+}
+
+// configurePod runs inside the pod.
+func configurePod(c *rtnl.Conn, end rtnl.Link, cfg Config, p Pod) (defaults []netip.Addr, err error) {
+	if err := SetLoopback(c, true); err != nil {
 		return nil, err
 	}
 	addresses := p.Addresses
-	if end.hasIPv6 {
-		err = errors.Join(writeSysctl(conf6(end.Name, "accept_ra"), "0"), c.set(end, attr(unix.IFLA_AF_SPEC, noLinkLocal())))
+	if end.Sysctls.HasIPv6 {
+		// The kernel's own link-local address would be unusable for the second or
+		// two of duplicate address detection.
+		err = errors.Join(sysctl.SetIfPresent(sysctl.IPv6(end.Name, "accept_ra"), "0"), c.SetLink(end, rtnl.NoLinkLocal()))
 	}
-	if slices.ContainsFunc(addresses, func(p netip.Prefix) bool { return p.Addr().Is6() }) {
+	if inet.First(addresses, inet.IPv6).IsValid() {
 		addresses = append(slices.Clone(addresses), linkLocal(p.MAC))
-		if end.ipv6Off {
-			err = errors.Join(err, writeSysctl(conf6("lo", "disable_ipv6"), "0"), writeSysctl(conf6(end.Name, "disable_ipv6"), "0"))
+		if end.Sysctls.IPv6Off {
+			for _, name := range []string{"lo", end.Name} {
+				err = errors.Join(err, sysctl.SetIfPresent(sysctl.IPv6(name, "disable_ipv6"), "0"))
+			}
 		}
 	}
 	if err != nil {
 		return nil, err
 	}
-	if err := c.setUp(end, attr(unix.IFLA_ADDRESS, p.MAC), end.bigTCP(b.BigTCP)); err != nil {
+	if err := c.SetLink(end, append(bigTCP(end, cfg.BigTCP), rtnl.MAC(p.MAC), rtnl.Up(true))...); err != nil {
 		return nil, err
 	}
 	for _, address := range addresses {
-		if err := c.addAddress(end, address); err != nil {
+		if err := addAddress(c, end, address); err != nil {
 			return nil, err
 		}
 	}
-	for _, gateway := range b.Gateways {
-		added, err := c.addDefaultRoute(end, gateway.Addr())
+	for _, gateway := range cfg.Gateways {
+		via := gateway.Addr()
+		route := rtnl.Route{Dst: DefaultRoute(via), Gateway: via, Link: end.Index, Type: unix.RTN_UNICAST, Protocol: unix.RTPROT_BOOT}
+		added, err := c.AddRoute(route)
 		if err != nil {
 			return nil, err
 		}
 		if added {
-			defaults = append(defaults, gateway.Addr())
+			defaults = append(defaults, via)
 		}
 	}
 	return defaults, nil
 }
 
 // waitUsable waits until a link carries packets for its addresses, and updates l.
-func (c *Conn) waitUsable(l *Link, addresses []netip.Prefix) error {
+func waitUsable(c *rtnl.Conn, l *rtnl.Link, addresses []netip.Prefix) error {
 	return settle(func() (string, error) {
 		// Reading a link makes newer kernels finish its change of state at once.
-		now, err := c.Get(l.Name)
-		if err != nil || !now.running() || now.blocked {
+		now, err := c.LinkByName(l.Name)
+		if err != nil || !now.Running || now.Port.Blocked {
 			return l.Name + " to come up", err
 		}
 		*l = now
 		// Even without duplicate detection, IPv6 takes an address into use in
 		// the background.
-		for _, address := range addresses {
-			if a := address.Addr(); a.Is6() && !c.routeTo(a).local {
+		if a := inet.First(addresses, inet.IPv6).Addr(); a.IsValid() {
+			if route, _ := c.RouteTo(a); route.Type != unix.RTN_LOCAL {
 				return a.String() + " to become usable", nil
 			}
 		}

@@ -16,7 +16,7 @@ import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 
-	link "k3snet.io/k3snet/internal/pods/bridge"
+	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/internal/pods/iptables"
 	"k3snet.io/k3snet/internal/pods/nft"
 	"k3snet.io/k3snet/internal/pods/state"
@@ -97,7 +97,7 @@ func (p Pod) Cached(ifName string) (c Cached) {
 // Remove deletes the pod's rules, IFB and state file. Legacy iptables can only
 // be reached by running it, which is done only if known says that the pod is
 // flannel's.
-func (p Pod) Remove(links *link.Conn, conn *nft.Conn, known bool) error {
+func (p Pod) Remove(links *rtnl.Conn, conn *nft.Conn, known bool) error {
 	// portmap's chain, and the one that bridge makes when it masquerades.
 	chains := []string{"CNI-DN-" + p.hash()[:21], "CNI-" + p.hash()}
 	var errs []error
@@ -107,8 +107,8 @@ func (p Pod) Remove(links *link.Conn, conn *nft.Conn, known bool) error {
 			errs = append(errs, removeLegacyChains(ipv6, chains))
 		}
 	}
-	if ifb, err := links.Get(p.IFB()); err == nil && ifb.Kind == "ifb" {
-		errs = append(errs, links.Delete(ifb))
+	if ifb, err := links.LinkByName(p.IFB()); err == nil && ifb.Kind == "ifb" {
+		errs = append(errs, links.DeleteLink(ifb))
 	}
 	if err := errors.Join(errs...); err != nil {
 		return fmt.Errorf("remove what flannel made for container %s: %w", p, err)

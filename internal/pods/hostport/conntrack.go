@@ -10,7 +10,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
-	link "k3snet.io/k3snet/internal/pods/bridge"
+	"k3snet.io/k3snet/internal/kernel/rtnl"
 )
 
 // From linux/netfilter/nfnetlink_conntrack.h. The requests go over the nftables
@@ -67,14 +67,14 @@ func (t Table) forgetFlows(entries []Entry, toPod bool) error {
 	if len(byPort) == 0 {
 		return nil
 	}
-	local, err := t.Links.Addresses(link.Link{Name: "the node"})
+	local, err := t.Links.Addresses(0)
 	if err != nil {
 		return err
 	}
 	stale := func(original, reply tuple) bool {
 		to := original.destination
 		return original.protocol == unix.IPPROTO_UDP && slices.ContainsFunc(byPort[to.Port()], func(e Entry) bool {
-			onNode := to.Addr().IsLoopback() || slices.ContainsFunc(local, func(p netip.Prefix) bool { return p.Addr() == to.Addr() })
+			onNode := to.Addr().IsLoopback() || slices.ContainsFunc(local, func(a rtnl.Address) bool { return a.Prefix.Addr() == to.Addr() })
 			return (reply.source == e.Pod) == toPod && to.Addr().Is4() == e.Host.Addr().Is4() && (to == e.Host || e.anyAddress() && onNode)
 		})
 	}

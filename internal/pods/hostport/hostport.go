@@ -12,7 +12,8 @@ import (
 	"os"
 	"slices"
 
-	link "k3snet.io/k3snet/internal/pods/bridge"
+	"k3snet.io/k3snet/internal/kernel/rtnl"
+	"k3snet.io/k3snet/internal/kernel/sysctl"
 	"k3snet.io/k3snet/internal/pods/iptables"
 	"k3snet.io/k3snet/internal/pods/nft"
 	"k3snet.io/k3snet/internal/pods/state"
@@ -47,7 +48,7 @@ var allBackends = []string{backendNFTables, string(iptables.Legacy), string(ipta
 
 // Table is the node's host ports.
 type Table struct {
-	Links  *link.Conn
+	Links  *rtnl.Conn
 	NFT    *nft.Conn
 	Bridge string
 	// SharesLocalnet reports whether another plugin's pods may rely on
@@ -90,7 +91,8 @@ func (t Table) Add(s Settings, entries []Entry) error {
 		}
 	}
 	// The usual case costs the same however many ports there are.
-	if intact && (!s.Loopback || link.Sysctl(link.RouteLocalnet(t.Bridge)) == "1") {
+	localnet := func() bool { value, _ := sysctl.Get(sysctl.IPv4(t.Bridge, "route_localnet")); return value == "1" }
+	if intact && (!s.Loopback || localnet()) {
 		if err := writeClaim(entries); err != nil {
 			return err
 		}
@@ -199,7 +201,7 @@ func (t Table) lowerLocalnet(a applied) (err error) {
 		return nil
 	}
 	for _, bridge := range a.Bridges {
-		_, setErr := link.SetSysctl(link.RouteLocalnet(bridge), "0")
+		_, setErr := sysctl.EnsureIfPresent(sysctl.IPv4(bridge, "route_localnet"), "0")
 		err = errors.Join(err, setErr)
 	}
 	return err

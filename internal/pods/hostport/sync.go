@@ -6,7 +6,7 @@ import (
 
 	"github.com/google/nftables"
 
-	link "k3snet.io/k3snet/internal/pods/bridge"
+	"k3snet.io/k3snet/internal/kernel/sysctl"
 	"k3snet.io/k3snet/internal/pods/iptables"
 	"k3snet.io/k3snet/internal/pods/state"
 )
@@ -89,7 +89,7 @@ func (t Table) sync(s Settings, added []Entry) (changed bool, err error) {
 	}
 	if s.Loopback { // only now that the guard is in place
 		for _, bridge := range now.Bridges {
-			raised, err := link.SetSysctl(link.RouteLocalnet(bridge), "1")
+			raised, err := sysctl.EnsureIfPresent(sysctl.IPv4(bridge, "route_localnet"), "1")
 			changed, errs = changed || raised, append(errs, err)
 		}
 	}

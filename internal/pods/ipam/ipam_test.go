@@ -52,7 +52,7 @@ func TestRoundRobin(t *testing.T) {
 		}
 		model, cursor := map[netip.Addr]Owner{}, -1
 		for step := range 400 {
-			s, err := dir.Open()
+			s, err := dir.Open(t.Context())
 			if err != nil {
 				t.Fatal(err)
 			}
@@ -84,7 +84,7 @@ func TestSealBreaksOnlyByAnotherHand(t *testing.T) {
 	dir, r := Dir(t.TempDir()), mustRange(t, "10.0.0.0/24")
 	lease := func(wantSealed bool) netip.Addr {
 		t.Helper()
-		s, err := dir.Open()
+		s, err := dir.Open(t.Context())
 		if err != nil || s.Sealed != wantSealed {
 			t.Fatalf("got %+v, %v; want Sealed %v", s, err, wantSealed)
 		}

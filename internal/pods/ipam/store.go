@@ -3,16 +3,17 @@
 package ipam
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"net/netip"
+	"os"
 	"strconv"
 	"strings"
+	"time"
 
-	"golang.org/x/sys/unix"
-
-	"k3snet.io/k3snet/internal/pods/state"
+	"k3snet.io/k3snet/internal/kernel/files"
 )
 
 // The ways in which an address can be unavailable.
@@ -53,7 +54,7 @@ func (d Dir) path(a netip.Addr) string { return string(d) + "/" + a.String() }
 
 // Addresses lists the leased addresses.
 func (d Dir) Addresses() ([]netip.Addr, error) {
-	names, err := state.Names(string(d))
+	names, err := files.Names(string(d))
 	var addrs []netip.Addr
 	for _, name := range names {
 		if a, err := netip.ParseAddr(name); err == nil && a.String() == name {
@@ -65,7 +66,7 @@ func (d Dir) Addresses() ([]netip.Addr, error) {
 
 // Owner reads one lease. The error wraps fs.ErrNotExist if there is none.
 func (d Dir) Owner(a netip.Addr) (Owner, error) {
-	data, err := state.Read(d.path(a))
+	data, err := files.Read(d.path(a), files.MaxState)
 	return parseOwner(data), err
 }
 
@@ -102,8 +103,8 @@ type Store struct {
 }
 
 // Open locks the directory, and makes it if need be.
-func (d Dir) Open() (*Store, error) {
-	unlock, err := state.Lock(string(d) + "/lock")
+func (d Dir) Open(ctx context.Context) (*Store, error) {
+	unlock, err := files.Lock(ctx, string(d)+"/lock")
 	if err != nil {
 		return nil, err
 	}
@@ -111,15 +112,15 @@ func (d Dir) Open() (*Store, error) {
 }
 
 func (d Dir) sealed() bool {
-	var st unix.Stat_t
-	return unix.Stat(string(d), &st) == nil && st.Mtim.Sec == sealTime
+	info, err := os.Stat(string(d))
+	return err == nil && info.ModTime().Unix() == sealTime
 }
 
 // Close releases the lock.
 func (s *Store) Close() {
 	if s.Sealed && !s.sealed() {
 		// If this fails, the next ADD merely does more work.
-		_ = unix.UtimesNano(string(s.Dir), []unix.Timespec{{Nsec: unix.UTIME_OMIT}, {Sec: sealTime}})
+		_ = os.Chtimes(string(s.Dir), time.Time{}, time.Unix(sealTime, 0))
 	}
 	s.unlock()
 }
@@ -127,7 +128,7 @@ func (s *Store) Close() {
 // Next leases the first free address after the cursor of range set number set.
 func (s *Store) Next(set int, r Range, owner Owner) (netip.Addr, error) {
 	cursor := string(s.Dir) + "/last_reserved_ip." + strconv.Itoa(set)
-	previous, _ := state.Read(cursor)
+	previous, _ := files.Read(cursor, files.MaxState)
 	last, _ := netip.ParseAddr(strings.TrimSpace(string(previous)))
 	start := r.after(last)
 	for a := start; ; {
@@ -149,12 +150,12 @@ func (s *Store) Next(set int, r Range, owner Owner) (netip.Addr, error) {
 // moveCursor does its best: a lost cursor only changes the order of addresses.
 func moveCursor(path string, oldLength int, a netip.Addr) {
 	text := a.String()
-	flags := unix.O_CREAT
+	flags := os.O_CREATE
 	if len(text) < oldLength {
 		// Only when needed, since ext4 flushes a truncated file as it is closed.
-		flags |= unix.O_TRUNC
+		flags |= os.O_TRUNC
 	}
-	_ = state.Put(path, flags, []byte(text))
+	_ = files.WriteInPlace(path, flags, []byte(text))
 }
 
 // Take leases one particular address.
@@ -170,7 +171,7 @@ func (s *Store) Take(a netip.Addr, owner Owner) error {
 }
 
 func (s *Store) create(a netip.Addr, owner Owner) error {
-	err := state.Put(s.path(a), unix.O_CREAT|unix.O_EXCL, owner.encode())
+	err := files.WriteInPlace(s.path(a), os.O_CREATE|os.O_EXCL, owner.encode())
 	if err != nil && !errors.Is(err, fs.ErrExist) {
 		_ = s.Drop(a)
 	}
@@ -179,7 +180,7 @@ func (s *Store) create(a netip.Addr, owner Owner) error {
 
 // Restore writes a lease, whatever was there.
 func (s *Store) Restore(a netip.Addr, owner Owner) error {
-	err := state.Put(s.path(a), unix.O_CREAT|unix.O_TRUNC, owner.encode())
+	err := files.WriteInPlace(s.path(a), os.O_CREATE|os.O_TRUNC, owner.encode())
 	if err != nil {
 		s.Sealed = false
 	}
@@ -187,4 +188,4 @@ func (s *Store) Restore(a netip.Addr, owner Owner) error {
 }
 
 // Drop deletes a lease, whoever holds it.
-func (s *Store) Drop(a netip.Addr) error { return state.Remove(s.path(a)) }
+func (s *Store) Drop(a netip.Addr) error { return files.Remove(s.path(a)) }

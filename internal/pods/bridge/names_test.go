@@ -13,7 +13,7 @@ func TestDerivedNames(t *testing.T) {
 		IFBName(veth): "k3sb2c32365a792",
 		DeriveMAC(netip.MustParseAddr("10.42.1.2")).String():            "0e:6b:0a:2a:01:02",
 		linkLocal(DeriveMAC(netip.MustParseAddr("10.42.1.1"))).String(): "fe80::c6b:aff:fe2a:101/64",
-		Mark{"cni0", "eth0", "p1"}.alias():                              "k3snet:cni0:eth0:p1",
+		Tag{"cni0", "eth0", "p1"}.alias():                               "k3snet:cni0:eth0:p1",
 	} {
 		if got != want {
 			t.Errorf("got %s, want %s", got, want)
@@ -22,14 +22,4 @@ func TestDerivedNames(t *testing.T) {
 	if !IsPodName(veth) || IsPodName("veth2c32365a") || IsPodName("veth2c32x65a792") {
 		t.Error("IsPodName must tell our veths from those of the bridge plugin")
 	}
-}
-
-func FuzzMessages(f *testing.F) {
-	f.Add(append(attrString(3, "cni0"), linkInfo("bridge", attrInt(5, 1))...))
-	f.Fuzz(func(_ *testing.T, attributes []byte) {
-		message := append(make([]byte, 16), attributes...)
-		_, _ = parseLink(message).Mark()
-		parseAddr(message[8:])
-		parseRoute(message[4:])
-	})
 }
