@@ -120,7 +120,8 @@ func parseOffer(annotations map[string]string, prefix string) (*plan.Offer, erro
 	o.Paths = flannelPaths[o.BackendType]
 	for _, f := range inet.Families {
 		var err error
-		if o.Public[f], err = parseAddress(annotations[prefix+publicKeys[f]], f); err != nil {
+		o.Public[f], err = parseAddress(annotations[prefix+publicKeys[f]], f)
+		if err != nil {
 			return nil, fmt.Errorf("annotation %s: %w", prefix+publicKeys[f], err)
 		}
 		if !o.Public[f].IsValid() {
@@ -209,7 +210,8 @@ func readOperator(own *plan.Own, prefix string) {
 	read := func(keys [2]string, into *inet.Pair) {
 		for _, f := range inet.Families {
 			var err error
-			if into[f], err = parseAddress(own.Annotations[prefix+keys[f]], f); err != nil {
+			into[f], err = parseAddress(own.Annotations[prefix+keys[f]], f)
+			if err != nil {
 				own.Problem = fmt.Sprintf("annotation %s: %v", prefix+keys[f], err)
 			}
 		}

@@ -5,7 +5,6 @@ package cluster
 import (
 	"context"
 	"fmt"
-	"net/url"
 	"os"
 	"strings"
 
@@ -41,7 +40,7 @@ func NewAPI(client *kube.Client, store *Store, self, prefix string) *Watcher[*pl
 		}
 		return d.build(digest), nil
 	}
-	return &Watcher[*plan.Node]{client: client, kind: "Nodes", path: "/api/v1/nodes", sample: self, decode: decode, store: store}
+	return &Watcher[*plan.Node]{client: client, kind: "Nodes", path: kube.NodesPath, sample: self, decode: decode, store: store}
 }
 
 // OwnName returns this node's name: the configured one, else that of the node
@@ -54,9 +53,8 @@ func OwnName(ctx context.Context, client *kube.Client, cfg config.Node) (string,
 		name, err := os.Hostname()
 		return strings.ToLower(strings.TrimSpace(name)), err
 	}
-	var pod struct{ Spec struct{ NodeName string } }
-	path := "/api/v1/namespaces/" + url.PathEscape(cfg.PodNamespace) + "/pods/" + url.PathEscape(cfg.PodName)
-	if err := client.Get(ctx, path, &pod); err != nil {
+	var pod kube.Pod
+	if err := client.Get(ctx, kube.Path(cfg.PodNamespace, "pods", cfg.PodName), &pod); err != nil {
 		return "", fmt.Errorf("finding the node of Pod %s/%s: %w", cfg.PodNamespace, cfg.PodName, err)
 	}
 	if pod.Spec.NodeName == "" {

@@ -121,10 +121,11 @@ func (d *decoder) build(digest uint64) *plan.Node {
 		}
 	}
 	annotations := stringMap(r.annotations)
-	var err error
-	if n.Offer, err = parseOffer(annotations, d.prefix); err != nil {
+	offer, err := parseOffer(annotations, d.prefix)
+	if err != nil {
 		n.Junk = err.Error()
 	}
+	n.Offer = offer
 	if n.Name == d.self {
 		n.Own = &plan.Own{
 			Annotations: annotations,

@@ -3,7 +3,6 @@ package cluster
 import (
 	"context"
 	"fmt"
-	"net/url"
 	"slices"
 	"time"
 
@@ -18,13 +17,11 @@ const (
 	ReasonUp = "K3snetIsUp"
 )
 
-type object = map[string]any
-
 // Patch is a change to this node's Node object.
 type Patch struct {
 	node        *plan.Node
 	annotations map[string]*string
-	condition   object
+	condition   kube.Object
 }
 
 // Publish returns the patch that makes self carry offer and, if available is
@@ -37,17 +34,20 @@ func Publish(self *plan.Node, offer *plan.Offer, prefix string, available bool) 
 		return p.annotations[prefix+publicKeys[f]] != nil || p.annotations[prefix+dataKeys[f]] != nil
 	}
 	for _, f := range inet.Families {
-		if have, ok := self.Own.Annotations[prefix+dataKeys[f]]; ok && offer.Public[f].IsValid() && !changed(f) && changed(f.Other()) {
+		have, published := self.Own.Annotations[prefix+dataKeys[f]]
+		onlyOtherChanged := !changed(f) && changed(f.Other())
+		if published && offer.Public[f].IsValid() && onlyOtherChanged {
 			p.annotations[prefix+dataKeys[f]] = new(toggleSpace(have))
 		}
 	}
 	// A cloud's route controller writes the condition too, and must not be
 	// fought. Where the network does the routing, it knows best.
 	own := self.Own
-	settled := own.Unavailable == "False" && own.Reason != "FlannelIsUp" || own.Reason == "NoRouteCreated" && offer.Paths[0] == plan.External
-	if available && !settled {
+	saysUp := own.Unavailable == "False" && own.Reason != "FlannelIsUp"
+	cloudDecides := own.Reason == "NoRouteCreated" && offer.Paths[0] == plan.External
+	if available && !saysUp && !cloudDecides {
 		now := time.Now().UTC().Format(time.RFC3339)
-		p.condition = object{
+		p.condition = kube.Object{
 			"type": networkUnavailable, "status": "False", "reason": ReasonUp,
 			"message": "k3snet is running on this node", "lastHeartbeatTime": now, "lastTransitionTime": now,
 		}
@@ -75,7 +75,7 @@ func Withdraw(self *plan.Node, prefix string) *Patch {
 		p.annotations[TakeoverKey] = nil
 	}
 	if self.Own.Reason == ReasonUp {
-		p.condition = object{"type": networkUnavailable, "$patch": "delete"}
+		p.condition = kube.Object{"type": networkUnavailable, "$patch": "delete"}
 	}
 	return p.orNil()
 }
@@ -136,28 +136,28 @@ func (p *Patch) Describe() []string {
 // arrive one by one.
 func (p *Patch) Send(ctx context.Context, client *kube.Client) error {
 	// The UID keeps the patch off a Node that was made again meanwhile.
-	metadata := object{"uid": p.node.UID}
+	metadata := kube.Object{"uid": p.node.UID}
 	if len(p.annotations) > 0 {
 		metadata["annotations"] = p.annotations
 	}
-	body := object{"metadata": metadata}
+	body := kube.Object{"metadata": metadata}
 	if p.condition != nil {
-		body["status"] = object{"conditions": []object{p.condition}}
+		body["status"] = kube.Object{"conditions": []kube.Object{p.condition}}
 	}
-	return client.Patch(ctx, "/api/v1/nodes/"+url.PathEscape(p.node.Name)+"/status", kube.StrategicPatch, body, nil)
+	return client.Patch(ctx, kube.NodePath(p.node.Name)+"/status", kube.StrategicPatch, body, nil)
 }
 
 // Warn records a Warning Event on the named Node.
 func Warn(ctx context.Context, client *kube.Client, node, reason, message string) error {
 	now := time.Now().UTC().Format(time.RFC3339)
-	return client.Create(ctx, "/api/v1/namespaces/default/events", object{
-		"metadata": object{"generateName": "k3snet."},
+	return client.Create(ctx, kube.Path("default", "events"), kube.Object{
+		"metadata": kube.Object{"generateName": "k3snet."},
 		// The kubelet gives the name as the UID too, and kubectl looks for that.
-		"involvedObject": object{"kind": "Node", "name": node, "uid": node},
+		"involvedObject": kube.Object{"kind": "Node", "name": node, "uid": node},
 		"type":           "Warning",
 		"reason":         reason,
 		"message":        fmt.Sprintf("%.1000s", message),
-		"source":         object{"component": "k3snet", "host": node},
+		"source":         kube.Object{"component": "k3snet", "host": node},
 		"count":          1,
 		"firstTimestamp": now,
 		"lastTimestamp":  now,

@@ -28,7 +28,6 @@ import (
 const (
 	MergePatch     = "application/merge-patch+json"
 	StrategicPatch = "application/strategic-merge-patch+json"
-	JSONPatch      = "application/json-patch+json"
 )
 
 const requestTimeout = 30 * time.Second
@@ -46,15 +45,14 @@ type Client struct {
 // Connect uses kubeconfig, or else the in-cluster credentials. A non-empty
 // apiURL replaces the address and nothing else. No request is sent.
 func Connect(kubeconfig, apiURL string) (*Client, error) {
-	var cfg *rest.Config
-	var err error
 	if kubeconfig != "" {
-		if cfg, err = clientcmd.BuildConfigFromFlags(apiURL, kubeconfig); err != nil {
+		cfg, err := clientcmd.BuildConfigFromFlags(apiURL, kubeconfig)
+		if err != nil {
 			return nil, fmt.Errorf("reading the kubeconfig: %w", err)
 		}
 		return newClient(cfg)
 	}
-	cfg, err = rest.InClusterConfig()
+	cfg, err := rest.InClusterConfig()
 	switch {
 	case errors.Is(err, rest.ErrNotInCluster) && apiURL != "":
 		cfg = &rest.Config{}
@@ -149,26 +147,30 @@ func Refused(err error) bool {
 
 // Get decodes the object at path, which may have a query, into out.
 func (c *Client) Get(ctx context.Context, path string, out any) error {
-	return c.Do(ctx, http.MethodGet, path, "", nil, out)
+	return c.do(ctx, http.MethodGet, path, "", nil, out)
 }
 
 // Create posts in to the collection at path. out may be nil.
 func (c *Client) Create(ctx context.Context, path string, in, out any) error {
-	return c.Do(ctx, http.MethodPost, path, "application/json", in, out)
+	return c.do(ctx, http.MethodPost, path, "application/json", in, out)
 }
 
 // Patch applies a patch of the given type. out may be nil.
 func (c *Client) Patch(ctx context.Context, path, patchType string, patch, out any) error {
-	return c.Do(ctx, http.MethodPatch, path, patchType, patch, out)
+	return c.do(ctx, http.MethodPatch, path, patchType, patch, out)
 }
 
-// Delete removes the object at path.
+// Delete removes the object at path, if it exists.
 func (c *Client) Delete(ctx context.Context, path string) error {
-	return c.Do(ctx, http.MethodDelete, path, "", nil, nil)
+	err := c.do(ctx, http.MethodDelete, path, "", nil, nil)
+	if Code(err) == http.StatusNotFound {
+		return nil
+	}
+	return err
 }
 
-// Do sends in as JSON and decodes the answer into out. Either may be nil.
-func (c *Client) Do(ctx context.Context, method, path, contentType string, in, out any) error {
+// do sends in as JSON and decodes the answer into out. Either may be nil.
+func (c *Client) do(ctx context.Context, method, path, contentType string, in, out any) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	var body io.Reader

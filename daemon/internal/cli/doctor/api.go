@@ -17,18 +17,6 @@ import (
 	"k3snet.io/k3snet/daemon/internal/status"
 )
 
-type right struct {
-	Verb        string `json:"verb"`
-	Resource    string `json:"resource"`
-	Subresource string `json:"subresource,omitempty"`
-	Namespace   string `json:"namespace,omitempty"`
-	Name        string `json:"name,omitempty"`
-}
-
-func (r right) String() string {
-	return strings.TrimSuffix(r.Verb+" "+r.Resource+"/"+r.Subresource, "/")
-}
-
 func checkRBAC(ctx context.Context, f *facts) ([]Finding, error) {
 	if f.cfg.Node.NodesFile != "" {
 		return nil, errNotApplicable
@@ -39,7 +27,9 @@ func checkRBAC(ctx context.Context, f *facts) ([]Finding, error) {
 		return []Finding{{"the daemon's credentials lack these RBAC rights: " + strings.Join(missing, ", "), fix}}, nil
 	}
 	if kube.Code(err) == http.StatusUnauthorized {
-		return []Finding{{"the API server refuses the daemon's credentials: " + err.Error(), "renew its kubeconfig, or restart its pod for a new token"}}, nil
+		return []Finding{{
+			"the API server refuses the daemon's credentials: " + err.Error(), "renew its kubeconfig, or restart its pod for a new token",
+		}}, nil
 	}
 	for _, c := range f.status.Conditions {
 		if c.Name == status.Credentials && !c.OK {
@@ -56,26 +46,20 @@ func missingRights(ctx context.Context, f *facts) (missing []string, _ error) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, apiTimeout)
 	defer cancel()
-	rights := []right{
+	rights := []kube.Right{
 		{Verb: "list", Resource: "nodes"},
 		{Verb: "watch", Resource: "nodes"},
-		{Verb: "patch", Resource: "nodes", Subresource: "status", Name: f.status.Node.Name},
+		{Verb: "patch", Resource: "nodes/status", Name: f.status.Node.Name},
 		{Verb: "create", Resource: "events", Namespace: "default"},
 	}
 	if n := f.cfg.Node; n.Name == "" && n.PodName != "" {
-		rights = append(rights, right{Verb: "get", Resource: "pods", Namespace: n.PodNamespace, Name: n.PodName})
+		rights = append(rights, kube.Right{Verb: "get", Resource: "pods", Namespace: n.PodNamespace, Name: n.PodName})
 	}
-	for _, r := range rights {
-		var answer struct{ Status struct{ Allowed bool } }
-		review := map[string]any{"spec": map[string]any{"resourceAttributes": r}}
-		if err := client.Create(ctx, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review, &answer); err != nil {
-			return missing, err
-		}
-		if !answer.Status.Allowed {
-			missing = append(missing, r.String())
-		}
+	lacking, err := client.Lacks(ctx, rights...)
+	for _, r := range lacking {
+		missing = append(missing, r.Verb+" "+r.Resource)
 	}
-	return missing, nil
+	return missing, err
 }
 
 func checkPolicies(ctx context.Context, f *facts) ([]Finding, error) {
@@ -95,9 +79,7 @@ func checkPolicies(ctx context.Context, f *facts) ([]Finding, error) {
 	ctx, cancel := context.WithTimeout(ctx, apiTimeout)
 	defer cancel()
 	var list struct {
-		Items []struct {
-			Metadata struct{ Namespace, Name string }
-		}
+		Items []struct{ Metadata kube.Meta }
 	}
 	err := f.client.Get(ctx, "/apis/networking.k8s.io/v1/networkpolicies?limit=1", &list)
 	if kube.Refused(err) {
@@ -106,10 +88,10 @@ func checkPolicies(ctx context.Context, f *facts) ([]Finding, error) {
 	if err != nil || len(list.Items) == 0 {
 		return nil, err
 	}
-	first := list.Items[0].Metadata
 	return []Finding{{
-		fmt.Sprintf("the cluster has NetworkPolicies, such as %s/%s, and nothing on this node seems to enforce them", first.Namespace, first.Name),
-		"k3snet enforces none: run a policy controller, such as k3s's own (do not pass --disable-network-policy), kube-router or kube-network-policies",
+		fmt.Sprintf("the cluster has NetworkPolicies, such as %s, and nothing on this node seems to enforce them", list.Items[0].Metadata),
+		"k3snet enforces none: run a policy controller, such as k3s's own (do not pass --disable-network-policy), " +
+			"kube-router or kube-network-policies",
 	}}, nil
 }
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/url"
 	"slices"
 	"strings"
@@ -34,25 +35,25 @@ type UninstallOptions struct {
 // Uninstall stops the daemons, runs `uninstall` on every node, and deletes the
 // manifest's objects.
 func Uninstall(ctx context.Context, client *kube.Client, o UninstallOptions, out io.Writer) error {
-	rights := []Right{{Resource: "pods", Verbs: []string{"list"}, ClusterWide: true}}
+	rights := []kube.Right{{Verb: "list", Resource: "pods"}}
 	if o.DryRun {
-		rights = append(rights, Right{Resource: "pods/log", Verbs: []string{"get"}})
+		rights = append(rights, kube.Right{Verb: "get", Resource: "pods/log", Namespace: o.Namespace})
 	} else {
 		rights = append(rights,
-			Right{Group: "apps", Resource: "daemonsets", Verbs: []string{"patch", "delete"}},
-			Right{Group: rbacGroup, Resource: "clusterroles", Verbs: []string{"delete"}, ClusterWide: true},
-			Right{Group: admissionGroup, Resource: "validatingadmissionpolicies", Verbs: []string{"delete"}, ClusterWide: true})
+			kube.Right{Verb: "patch", Group: "apps", Resource: "daemonsets", Namespace: o.Namespace},
+			kube.Right{Verb: "delete", Group: "apps", Resource: "daemonsets", Namespace: o.Namespace},
+			kube.Right{Verb: "delete", Group: rbacGroup, Resource: "clusterroles"},
+			kube.Right{Verb: "delete", Group: admissionGroup, Resource: "validatingadmissionpolicies"})
 	}
-	f, err := Open(ctx, client, o.Namespace, "uninstall", rights)
+	f, err := Open(ctx, client, o.Namespace, "uninstall", out, rights...)
 	if err != nil {
 		return err
 	}
-	say := func(format string, args ...any) { _, _ = fmt.Fprintf(out, format+"\n", args...) }
 	if !o.Force {
 		if err := f.refuseUnderPods(ctx); err != nil && !o.DryRun {
 			return err
 		} else if err != nil {
-			say("A real run would stop here: %v", err)
+			f.Say("A real run would stop here: %v", err)
 		}
 	}
 	nodes, err := f.Nodes(ctx, "")
@@ -60,22 +61,23 @@ func Uninstall(ctx context.Context, client *kube.Client, o UninstallOptions, out
 		return err
 	}
 	if o.DryRun {
-		return f.cleanNodes(ctx, nodes, o, say)
+		return f.cleanNodes(ctx, nodes, o)
 	}
-	say("Stopping the daemons")
+	f.Say("Stopping the daemons")
 	if err := f.park(ctx, o.Timeout); err != nil {
 		return err
 	}
-	if err := f.cleanNodes(ctx, nodes, o, say); err != nil {
-		return fmt.Errorf("%w\nThe daemons stay stopped. Run this again to finish (delete the Node of a machine that is gone), or start them with:\n"+
+	if err := f.cleanNodes(ctx, nodes, o); err != nil {
+		return fmt.Errorf("%w\nThe daemons stay stopped. "+
+			"Run this again to finish (delete the Node of a machine that is gone), or start them with:\n"+
 			`  kubectl -n %s patch daemonset %s -p '{"spec":{"template":{"spec":{"nodeSelector":{%q:null}}}}}'`, err, f.Namespace, Name, parkKey)
 	}
 	if err := f.deleteObjects(ctx); err != nil {
 		return err
 	}
-	say("k3snet is uninstalled. IP forwarding stays on.")
-	if f.daemonSet.Metadata.Labels["app.kubernetes.io/managed-by"] == "Helm" {
-		say("Helm still lists the release: remove it with `helm uninstall`.")
+	f.Say("k3snet is uninstalled. IP forwarding stays on.")
+	if f.daemonSet.Labels["app.kubernetes.io/managed-by"] == "Helm" {
+		f.Say("Helm still lists the release: remove it with `helm uninstall`.")
 	}
 	return nil
 }
@@ -83,49 +85,52 @@ func Uninstall(ctx context.Context, client *kube.Client, o UninstallOptions, out
 // refuseUnderPods asks the API before any daemon is stopped. Each node checks
 // again, in the kernel.
 func (f *Fleet) refuseUnderPods(ctx context.Context) error {
-	pods, err := list[Pod](ctx, f.Client, "/api/v1/pods", "")
+	pods, err := kube.List[kube.Pod](ctx, f.Client, "/api/v1/pods", nil)
 	if err != nil {
 		return err
 	}
-	pods = slices.DeleteFunc(pods, func(p Pod) bool { return p.Spec.HostNetwork || p.Ended() || len(p.Status.PodIPs) == 0 })
+	pods = slices.DeleteFunc(pods, func(p kube.Pod) bool { return p.Spec.HostNetwork || p.Ended() || len(p.Status.PodIPs) == 0 })
 	if len(pods) > 0 {
-		return fmt.Errorf("%d pods use the pod network, %s/%s among them: drain the nodes first, or cut the pods off with --force",
-			len(pods), pods[0].Metadata.Namespace, pods[0].Metadata.Name)
+		return fmt.Errorf("%d pods use the pod network, %s among them: drain the nodes first, or cut the pods off with --force",
+			len(pods), pods[0])
 	}
 	return nil
 }
 
 func (f *Fleet) park(ctx context.Context, timeout time.Duration) error {
-	patch := Object{"spec": Object{"template": Object{"spec": Object{"nodeSelector": Object{parkKey: "true"}}}}}
-	if err := f.Client.Patch(ctx, f.daemonSetPath(), kube.MergePatch, patch, nil); err != nil {
+	patch := kube.Object{"spec": kube.Object{"template": kube.Object{"spec": kube.Object{"nodeSelector": kube.Object{parkKey: "true"}}}}}
+	if err := f.Client.Patch(ctx, kube.DaemonSetPath(f.Namespace, Name), kube.MergePatch, patch, nil); err != nil {
 		return err
 	}
-	err := poll(ctx, timeout, func() (bool, error) {
-		pods, err := list[Pod](ctx, f.Client, f.Path("pods"), nameLabel+"="+Name)
-		return len(pods) == 0, err
+	err := kube.Await(ctx, timeout, pollInterval, func() error {
+		pods, err := kube.List[kube.Pod](ctx, f.Client, f.Path("pods"), kube.Labelled(nameLabel+"="+Name))
+		if len(pods) > 0 {
+			return errPodsPending
+		}
+		return err
 	})
 	// A pod on a dead node never goes. That node is reported in the next step,
 	// and `uninstall` itself refuses beside a daemon that still runs.
-	if errors.Is(err, errTimeout) {
+	if errors.Is(err, errPodsPending) {
 		return nil
 	}
 	return err
 }
 
-func (f *Fleet) cleanNodes(ctx context.Context, nodes []Target, o UninstallOptions, say func(string, ...any)) (err error) {
+func (f *Fleet) cleanNodes(ctx context.Context, nodes []kube.NodeObject, o UninstallOptions) (err error) {
 	defer func() { err = errors.Join(err, f.Clean(ctx, "pods")) }()
+	spec, container, err := f.uninstallPod(o)
+	if err != nil {
+		return err
+	}
 	var names []string
 	for i, node := range nodes {
 		names = append(names, f.NameFor("", i))
-		spec, container, err := f.uninstallPod(o)
-		if err != nil {
-			return err
-		}
 		if err := f.Start(ctx, f.Metadata(names[i], nil), node.Name, spec, container); err != nil {
 			return err
 		}
 	}
-	pods, err := f.Await(ctx, o.Timeout, names, Pod.Ended, func(n int) { say("%d of %d nodes have answered", n, len(nodes)) })
+	pods, err := f.Await(ctx, o.Timeout, names, kube.Pod.Ended, "%d of %d nodes have answered")
 	if err != nil {
 		return err
 	}
@@ -134,15 +139,15 @@ func (f *Fleet) cleanNodes(ctx context.Context, nodes []Target, o UninstallOptio
 		switch pod := pods[names[i]]; {
 		case pod.Status.Phase != "Succeeded":
 			failed++
-			say("%s: FAILED: %s", node.Name, pod.Message())
+			f.Say("%s: FAILED: %s", node.Name, pod.Message())
 		case o.DryRun:
 			log, err := f.log(ctx, names[i])
 			if err != nil {
 				return fmt.Errorf("read the answer of %s: %w", node.Name, err)
 			}
-			say("%s:\n  %s", node.Name, strings.ReplaceAll(strings.TrimSpace(log), "\n", "\n  "))
+			f.Say("%s:\n  %s", node.Name, strings.ReplaceAll(strings.TrimSpace(log), "\n", "\n  "))
 		default:
-			say("%s: clean", node.Name)
+			f.Say("%s: clean", node.Name)
 		}
 	}
 	if failed > 0 {
@@ -153,13 +158,17 @@ func (f *Fleet) cleanNodes(ctx context.Context, nodes []Target, o UninstallOptio
 
 // uninstallPod is the daemon's own pod, with its settings and credentials, and
 // with the mounts changed so that it can delete what the daemon only uses.
-func (f *Fleet) uninstallPod(o UninstallOptions) (spec, container Object, err error) {
-	var containers struct{ Containers []Object }
-	raw := f.daemonSet.Spec.Template.Spec
-	if err := errors.Join(json.Unmarshal(raw, &spec), json.Unmarshal(raw, &containers)); err != nil {
+func (f *Fleet) uninstallPod(o UninstallOptions) (spec, container kube.Object, err error) {
+	var manifest struct {
+		Spec struct{ Template struct{ Spec kube.Object } }
+	}
+	if err := json.Unmarshal(f.manifest, &manifest); err != nil {
 		return nil, nil, err
 	}
-	container = containers.Containers[slices.IndexFunc(containers.Containers, func(c Object) bool { return c["name"] == Name })]
+	// The same lists have been read with types, so these assertions hold.
+	spec = manifest.Spec.Template.Spec
+	container = spec["containers"].([]any)[f.daemon].(kube.Object)
+	daemon, volumes := f.template().Containers[f.daemon], f.template().Volumes
 	for _, key := range []string{"initContainers", "nodeSelector", "affinity"} {
 		delete(spec, key)
 	}
@@ -173,39 +182,35 @@ func (f *Fleet) uninstallPod(o UninstallOptions) (spec, container Object, err er
 	if o.Force {
 		args = append(args, "--force")
 	}
-	container["args"] = append(args, f.daemon().Args...)
+	container["args"] = append(args, daemon.Args...)
 
 	// A mount point cannot be removed, so the parents are mounted instead.
-	volumes := []Object{
-		{"name": "host-run", "hostPath": Object{"path": "/run"}},
-		{"name": "host-var-lib", "hostPath": Object{"path": "/var/lib"}},
+	used := map[string]any{
+		"host-run":     kube.Object{"name": "host-run", "hostPath": kube.Object{"path": "/run"}},
+		"host-var-lib": kube.Object{"name": "host-var-lib", "hostPath": kube.Object{"path": "/var/lib"}},
 	}
-	mounts := []Object{{"name": "host-run", "mountPath": "/run"}, {"name": "host-var-lib", "mountPath": "/var/lib"}}
-	for _, mount := range f.daemon().VolumeMounts {
-		i := slices.IndexFunc(f.template.Volumes, func(v Object) bool { return v["name"] == mount["name"] })
-		if i < 0 {
+	mounts := []kube.Object{{"name": "host-run", "mountPath": "/run"}, {"name": "host-var-lib", "mountPath": "/var/lib"}}
+	for i, m := range daemon.VolumeMounts {
+		v := slices.IndexFunc(volumes, func(v kube.Volume) bool { return v.Name == m.Name })
+		if v < 0 {
 			continue
 		}
-		volume := f.template.Volumes[i]
-		if host, ok := volume["hostPath"].(Object); ok && host["path"] == mount["mountPath"] {
-			if path, _ := host["path"].(string); strings.HasPrefix(path, "/run/") || strings.HasPrefix(path, "/var/lib/") {
+		mount := container["volumeMounts"].([]any)[i].(kube.Object)
+		if volumes[v].HostPath.Path == m.MountPath {
+			if strings.HasPrefix(m.MountPath, "/run/") || strings.HasPrefix(m.MountPath, "/var/lib/") {
 				continue
 			}
 			delete(mount, "readOnly")
 		}
-		mounts = append(mounts, mount)
-		if !slices.ContainsFunc(volumes, func(v Object) bool { return v["name"] == volume["name"] }) {
-			volumes = append(volumes, volume)
-		}
+		mounts, used[m.Name] = append(mounts, mount), spec["volumes"].([]any)[v]
 	}
-	spec["volumes"], container["volumeMounts"] = volumes, mounts
-	if security, ok := container["securityContext"].(Object); ok {
-		if capabilities, ok := security["capabilities"].(Object); ok {
-			// The installer had this one.
-			if added, _ := capabilities["add"].([]any); !slices.Contains(added, "DAC_OVERRIDE") {
-				capabilities["add"] = append(added, "DAC_OVERRIDE")
-			}
-		}
+	spec["volumes"], container["volumeMounts"] = slices.Collect(maps.Values(used)), mounts
+
+	// The installer had DAC_OVERRIDE, so removing its files may need that too.
+	security, _ := container["securityContext"].(kube.Object)
+	capabilities, _ := security["capabilities"].(kube.Object)
+	if added, _ := capabilities["add"].([]any); capabilities != nil && !slices.Contains(added, "DAC_OVERRIDE") {
+		capabilities["add"] = append(added, "DAC_OVERRIDE")
 	}
 	return spec, container, nil
 }
@@ -213,7 +218,7 @@ func (f *Fleet) uninstallPod(o UninstallOptions) (spec, container Object, err er
 func (f *Fleet) log(ctx context.Context, pod string) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
 	defer cancel()
-	body, err := f.Client.Stream(ctx, f.Path("pods")+"/"+pod+"/log", "*/*")
+	body, err := f.Client.Stream(ctx, f.Path("pods", pod, "log"), "*/*")
 	if err != nil {
 		return "", err
 	}
@@ -232,7 +237,7 @@ func (f *Fleet) deleteObjects(ctx context.Context) error {
 		rbac + "namespaces/default/rolebindings", rbac + "namespaces/default/roles",
 		admission + "validatingadmissionpolicybindings", admission + "validatingadmissionpolicies",
 	} {
-		if err := ignoreNotFound(f.Client.Delete(ctx, collection+"/"+Name)); err != nil {
+		if err := f.Client.Delete(ctx, collection+"/"+Name); err != nil {
 			return fmt.Errorf("the nodes are clean, but the manifest's objects are not all gone (use kubectl delete -f): %w", err)
 		}
 	}

@@ -5,19 +5,19 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"path"
 	"slices"
 	"strings"
 
-	corev1 "k8s.io/api/core/v1"
-
 	"k3snet.io/k3snet/daemon/internal/cluster"
+	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/takeover"
 	"k3snet.io/k3snet/pkg/config"
 )
 
 // pending returns the nodes to move, or what stands in the way. One that an
 // earlier run left part-way comes first.
-func (m *migration) pending(ctx context.Context) ([]corev1.Node, error) {
+func (m *migration) pending(ctx context.Context) ([]kube.NodeObject, error) {
 	hasFlannel, flannelErr := m.onNodes(ctx, m.flannel)
 	hasOther, otherErr := m.onNodes(ctx, m.others...)
 	hasOurs, oursErr := m.onNodes(ctx, m.ours)
@@ -27,13 +27,13 @@ func (m *migration) pending(ctx context.Context) ([]corev1.Node, error) {
 
 	var errs []error
 	for _, name := range m.Nodes {
-		if !slices.ContainsFunc(m.nodes, func(n corev1.Node) bool { return n.Name == name }) {
+		if !slices.ContainsFunc(m.nodes, func(n kube.NodeObject) bool { return n.Name == name }) {
 			errs = append(errs, fmt.Errorf("--node: there is no Node %q", name))
 		}
 	}
-	var partWay, rest []corev1.Node
+	var partWay, rest []kube.NodeObject
 	for _, n := range m.nodes {
-		request := requested(&n)
+		request := requested(n)
 		_, served := n.Annotations[cluster.NodeAnnotation]
 		_, allowed := n.Labels[flannelLabel]
 		stopped := m.flannel.fenced() && !allowed
@@ -45,7 +45,7 @@ func (m *migration) pending(ctx context.Context) ([]corev1.Node, error) {
 		case hasOther[n.Name] && request == takeover.None:
 			m.say("Note: node %s is served by another flannel DaemonSet and is left as it is.", n.Name)
 			continue
-		case n.Labels[corev1.LabelOSStable] == "windows":
+		case n.Labels["kubernetes.io/os"] == "windows":
 			if !m.Rollback {
 				m.say("Note: node %s runs Windows and is left as it is.", n.Name)
 			}
@@ -53,11 +53,15 @@ func (m *migration) pending(ctx context.Context) ([]corev1.Node, error) {
 		}
 		// A node that is part-way may be unready for that very reason.
 		begun := !taken && (stopped || request == takeover.Take || request == takeover.Rollback)
-		if why := unready(&n); why != "" && !begun && !m.Rollback {
-			errs = append(errs, fmt.Errorf("node %s: %s; repair or delete it, or name the others with --node", n.Name, why))
-		} else if flannels && !hasFlannel[n.Name] {
-			errs = append(errs, fmt.Errorf("node %s has no pod of DaemonSet %s, so migrate cannot stop its flannel; move it by hand, or name the others with --node", n.Name, m.flannel))
-		} else if !hasOurs[n.Name] && !begun && m.ours.Status.DesiredNumberScheduled < len(m.nodes) && m.ours.Status.ObservedGeneration > 0 {
+		unready := checkReady(n)
+		leavesNodesOut := m.ours.Status.ObservedGeneration > 0 && m.ours.Status.DesiredNumberScheduled < len(m.nodes)
+		switch {
+		case unready != nil && !begun && !m.Rollback:
+			errs = append(errs, fmt.Errorf("node %s: %w; repair or delete it, or name the others with --node", n.Name, unready))
+		case flannels && !hasFlannel[n.Name]:
+			errs = append(errs, fmt.Errorf("node %s has no pod of DaemonSet %s, so migrate cannot stop its flannel; "+
+				"move it by hand, or name the others with --node", n.Name, m.flannel))
+		case !hasOurs[n.Name] && !begun && leavesNodesOut:
 			errs = append(errs, fmt.Errorf("node %s has no pod of DaemonSet %s; check its node selector and tolerations", n.Name, m.ours))
 		}
 		if begun {
@@ -81,37 +85,29 @@ func (m *migration) onNodes(ctx context.Context, sets ...*daemonSet) (map[string
 
 // checkRights finds a missing right now rather than half-way through a node.
 func (m *migration) checkRights(ctx context.Context) error {
-	var errs []error
-	for _, r := range []struct{ verb, group, resource, namespace string }{
-		{"get", "", "nodes", ""},
-		{"patch", "", "nodes", ""},
-		{"get", "apps", "daemonsets", m.flannel.Namespace},
-		{"patch", "apps", "daemonsets", m.flannel.Namespace},
-		{"patch", "apps", "daemonsets", m.ours.Namespace},
-		{"patch", "", "configmaps", m.ours.Namespace},
-		{"delete", "", "pods", m.ours.Namespace},
-	} {
-		var review struct{ Status struct{ Allowed bool } }
-		err := m.api.Create(ctx, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", object{"spec": object{
-			"resourceAttributes": object{"verb": r.verb, "group": r.group, "resource": r.resource, "namespace": r.namespace},
-		}}, &review)
-		if err != nil {
-			return fmt.Errorf("checking your rights: %w", err)
-		}
-		if !review.Status.Allowed {
-			errs = append(errs, fmt.Errorf("your credentials may not %s %s", r.verb, strings.TrimPrefix(r.namespace+"/"+r.resource, "/")))
-		}
+	missing, err := m.api.Lacks(ctx,
+		kube.Right{Verb: "get", Resource: "nodes"},
+		kube.Right{Verb: "patch", Resource: "nodes"},
+		kube.Right{Verb: "get", Group: "apps", Resource: "daemonsets", Namespace: m.flannel.Namespace},
+		kube.Right{Verb: "patch", Group: "apps", Resource: "daemonsets", Namespace: m.flannel.Namespace},
+		kube.Right{Verb: "patch", Group: "apps", Resource: "daemonsets", Namespace: m.ours.Namespace},
+		kube.Right{Verb: "patch", Resource: "configmaps", Namespace: m.ours.Namespace},
+		kube.Right{Verb: "delete", Resource: "pods", Namespace: m.ours.Namespace})
+	if err != nil {
+		return fmt.Errorf("checking your rights: %w", err)
 	}
-	return errors.Join(errs...)
+	for _, r := range missing {
+		err = errors.Join(err, fmt.Errorf("your credentials may not %s %s", r.Verb, path.Join(r.Namespace, r.Resource)))
+	}
+	return err
 }
 
 // checkSettings refuses what migrate cannot carry over by changing our file.
-func (m *migration) checkSettings(s *settings, todo []corev1.Node) error {
+func (m *migration) checkSettings(s *settings, todo []kube.NodeObject) error {
 	var errs []error
 	refuse := func(format string, args ...any) { errs = append(errs, fmt.Errorf(format, args...)) }
-	if s.current.Node.Takeover || slices.ContainsFunc(m.ours.Spec.Template.Spec.Containers[0].Args, func(a string) bool {
-		return a == "--takeover" || a == "--takeover=true"
-	}) {
+	args := m.ours.Spec.Template.Spec.Containers[0].Args
+	if s.current.Node.Takeover || slices.Contains(args, "--takeover") || slices.Contains(args, "--takeover=true") {
 		refuse("DaemonSet %s has takeover turned on for every node, also where flannel runs; turn it off", m.ours)
 	}
 	if s.current.Mode == config.ModeDisabled {
@@ -121,33 +117,37 @@ func (m *migration) checkSettings(s *settings, todo []corev1.Node) error {
 		return errors.Join(errs...)
 	}
 	if s.flannel.AnnotationPrefix != s.current.AnnotationPrefix {
-		refuse("flannel's annotation prefix is %s; set annotationPrefix to that in k3snet's chart, whose admission policy names it too", s.flannel.AnnotationPrefix)
+		refuse("flannel's annotation prefix is %s; set annotationPrefix to that in k3snet's chart, whose admission policy names it too",
+			s.flannel.AnnotationPrefix)
 	}
 	if s.flannel.Backend == config.BackendWireGuard && (s.flannel.WireGuard.PSK != "") != (s.current.WireGuard.PSKFile != "") {
-		refuse("only one of flannel and k3snet has a WireGuard preshared key; put flannel's PSK in a Secret and set wireguard.pskFile, or unset both")
+		refuse("only one of flannel and k3snet has a WireGuard preshared key; " +
+			"put flannel's PSK in a Secret and set wireguard.pskFile, or unset both")
 	}
 	if differing := wireDifferences(s.current, s.flannel); len(differing) > 0 && (m.Rollback || s.inUse) {
-		refuse("k3snet serves nodes with settings that flannel's nodes cannot talk to; set in ConfigMap %s: %s", s.file.configMap, strings.Join(differing, ", "))
+		refuse("k3snet serves nodes with settings that flannel's nodes cannot talk to; set in ConfigMap %s: %s",
+			s.file.configMap, strings.Join(differing, ", "))
 	}
 	if m.Rollback {
 		return errors.Join(errs...)
 	}
 	if len(m.flannel.Spec.Template.Spec.Containers) > 1 && !m.Force {
-		refuse("the other containers of DaemonSet %s would stop with flannel, and with them any NetworkPolicy that they enforce; run them apart, or give --force", m.flannel)
+		refuse("the other containers of DaemonSet %s would stop with flannel, and with them any NetworkPolicy that they enforce; "+
+			"run them apart, or give --force", m.flannel)
 	}
 	if !s.conflist && !m.Force {
 		refuse("flannel's ConfigMap has no cni-conf.json, so its pods may not be on the usual bridge; check that, then give --force")
 	}
-	if !slices.ContainsFunc(m.flannel.Spec.Template.Spec.Volumes, func(v corev1.Volume) bool {
-		return v.HostPath != nil && strings.TrimSuffix(v.HostPath.Path, "/") == s.current.CNI.ConfDir
-	}) && s.conflist {
-		refuse("flannel does not put its conflist in %s; set cni.confDir and cni.binDir in k3snet's chart to the directories that flannel's DaemonSet mounts", s.current.CNI.ConfDir)
+	isConfDir := func(v kube.Volume) bool { return strings.TrimSuffix(v.HostPath.Path, "/") == s.current.CNI.ConfDir }
+	if s.conflist && !slices.ContainsFunc(m.flannel.Spec.Template.Spec.Volumes, isConfDir) {
+		refuse("flannel does not put its conflist in %s; "+
+			"set cni.confDir and cni.binDir in k3snet's chart to the directories that flannel's DaemonSet mounts", s.current.CNI.ConfDir)
 	}
 	return errors.Join(append(errs, s.problems...)...)
 }
 
 // describe prints what a run will do.
-func (m *migration) describe(s *settings, todo []corev1.Node) {
+func (m *migration) describe(s *settings, todo []kube.NodeObject) {
 	m.say("flannel: DaemonSet %s, backend %s, network %v", m.flannel, s.flannel.Backend, s.flannel.ClusterCIDRs)
 	m.say("k3snet:  DaemonSet %s", m.ours)
 	if len(todo) == 0 {
@@ -167,7 +167,7 @@ func (m *migration) describe(s *settings, todo []corev1.Node) {
 	var names []string
 	for _, n := range todo {
 		names = append(names, n.Name)
-		pins := addressPins(&n, s.merged)
+		pins := addressPins(n, s.merged)
 		for _, key := range slices.Sorted(maps.Keys(pins)) {
 			m.say("Note: node %s gets annotation %s=%s, to keep the address that flannel chose.", n.Name, key, pins[key])
 		}

@@ -1,17 +1,15 @@
 package migrate
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net/http"
-	"net/url"
 	"path"
 	"slices"
 	"strings"
 
-	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"k3snet.io/k3snet/daemon/internal/kube"
@@ -25,46 +23,33 @@ const (
 	checksumAnnotation = "k3snet.io/config-checksum"
 )
 
-type daemonSet struct {
-	metav1.ObjectMeta `json:"metadata"`
-	Spec              struct {
-		Selector       *metav1.LabelSelector
-		Template       corev1.PodTemplateSpec
-		UpdateStrategy json.RawMessage
-	}
-	Status struct {
-		ObservedGeneration                                          int64
-		DesiredNumberScheduled, UpdatedNumberScheduled, NumberReady int
-	}
-}
+type daemonSet struct{ kube.DaemonSet }
 
-func (d *daemonSet) String() string { return d.Namespace + "/" + d.Name }
-
-func (d *daemonSet) path() string {
-	return "/apis/apps/v1/namespaces/" + d.Namespace + "/daemonsets/" + d.Name
-}
+func (d *daemonSet) path() string { return kube.DaemonSetPath(d.Namespace, d.Name) }
 
 // fenced reports whether the pods run only on nodes with flannelLabel.
 func (d *daemonSet) fenced() bool { return d.Spec.Template.Spec.NodeSelector[flannelLabel] != "" }
 
 // flanneld returns the container that runs flanneld, or nil.
-func (d *daemonSet) flanneld() *corev1.Container {
+func (d *daemonSet) flanneld() *kube.Container {
 	for _, c := range d.Spec.Template.Spec.Containers {
-		if len(c.Command) > 0 && path.Base(c.Command[0]) == "flanneld" || len(c.Command) == 0 && c.Name == "kube-flannel" {
+		byCommand := len(c.Command) > 0 && path.Base(c.Command[0]) == "flanneld"
+		byName := len(c.Command) == 0 && c.Name == "kube-flannel"
+		if byCommand || byName {
 			return &c
 		}
 	}
 	return nil
 }
 
-// survey finds both DaemonSets and the Nodes.
-func (m *migration) survey(ctx context.Context) (err error) {
-	var list struct{ Items []*daemonSet }
-	if err := m.api.Get(ctx, "/apis/apps/v1/daemonsets", &list); err != nil {
+// find reads both DaemonSets and the Nodes.
+func (m *migration) find(ctx context.Context) error {
+	all, err := kube.List[*daemonSet](ctx, m.api, "/apis/apps/v1/daemonsets", nil)
+	if err != nil {
 		return fmt.Errorf("listing DaemonSets: %w", err)
 	}
 	var flannel, ours []*daemonSet
-	for _, d := range list.Items {
+	for _, d := range all {
 		switch {
 		case d.Labels["app.kubernetes.io/name"] == "k3snet":
 			ours = append(ours, d)
@@ -89,7 +74,8 @@ func (m *migration) survey(ctx context.Context) (err error) {
 		return fmt.Errorf("several DaemonSets run k3snet: %v. Move such a cluster by hand, as docs/migration.md describes", ours)
 	}
 	m.flannel, m.ours = flannel[0], ours[0]
-	if m.nodes, err = m.listNodes(ctx); err != nil {
+	m.nodes, err = m.listNodes(ctx)
+	if err != nil {
 		return fmt.Errorf("listing Nodes: %w", err)
 	}
 	return nil
@@ -98,79 +84,76 @@ func (m *migration) survey(ctx context.Context) (err error) {
 func (m *migration) flannels() []*daemonSet { return append([]*daemonSet{m.flannel}, m.others...) }
 
 // pods returns the sets' pods on a node, or on all if node is empty.
-func (m *migration) pods(ctx context.Context, node string, sets ...*daemonSet) (pods []corev1.Pod, err error) {
+func (m *migration) pods(ctx context.Context, node string, sets ...*daemonSet) (pods []kube.Pod, err error) {
 	for _, d := range sets {
-		query := url.Values{"labelSelector": {metav1.FormatLabelSelector(d.Spec.Selector)}}
+		query := kube.Labelled(metav1.FormatLabelSelector(d.Spec.Selector))
 		if node != "" {
 			query.Set("fieldSelector", "spec.nodeName="+node)
 		}
-		var list corev1.PodList
-		if err := m.api.Get(ctx, "/api/v1/namespaces/"+d.Namespace+"/pods?"+query.Encode(), &list); err != nil {
+		selected, err := kube.List[kube.Pod](ctx, m.api, kube.Path(d.Namespace, "pods"), query)
+		if err != nil {
 			return nil, err
 		}
-		// flannel's DaemonSets for each architecture all had one selector.
-		for _, p := range list.Items {
-			if owner := metav1.GetControllerOf(&p); owner == nil || owner.Name == d.Name {
-				pods = append(pods, p)
-			}
-		}
+		pods = append(pods, slices.DeleteFunc(selected, d.disowns)...)
 	}
 	return pods, nil
 }
 
-func podReady(p corev1.Pod) bool {
-	return p.DeletionTimestamp == nil && slices.ContainsFunc(p.Status.Conditions, func(c corev1.PodCondition) bool {
-		return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue
-	})
+// disowns reports a pod that another controller made. flannel's DaemonSets for
+// each architecture all had one selector.
+func (d *daemonSet) disowns(p kube.Pod) bool {
+	for _, owner := range p.OwnerReferences {
+		if owner.Controller {
+			return owner.Name != d.Name
+		}
+	}
+	return false
 }
 
 func (m *migration) awaitReady(ctx context.Context, node string, sets ...*daemonSet) error {
-	return m.await(ctx, func() (string, error) {
+	return m.await(ctx, func() error {
 		pods, err := m.pods(ctx, node, sets...)
 		switch {
-		case err != nil, slices.ContainsFunc(pods, podReady):
-			return "", err
+		case err != nil, slices.ContainsFunc(pods, kube.Pod.Ready):
+			return err
 		case len(pods) == 0:
-			return fmt.Sprintf("DaemonSet %s has no pod on the node", sets[0]), nil
+			return fmt.Errorf("DaemonSet %s has no pod on the node", sets[0])
 		}
-		return fmt.Sprintf("pod %s/%s is not ready; see its log", pods[0].Namespace, pods[0].Name), nil
+		return fmt.Errorf("pod %s is not ready; see its log", pods[0])
 	})
 }
 
 // awaitStopped waits for the kubelet's word that flanneld has ended.
 func (m *migration) awaitStopped(ctx context.Context, node string) error {
-	return m.await(ctx, func() (string, error) {
+	return m.await(ctx, func() error {
 		pods, err := m.pods(ctx, node, m.flannels()...)
 		for _, p := range pods {
-			if p.DeletionTimestamp == nil || p.Status.Phase != corev1.PodSucceeded && p.Status.Phase != corev1.PodFailed {
-				return fmt.Sprintf("pod %s/%s has not stopped", p.Namespace, p.Name), nil
+			if !p.Deleting() || !p.Ended() {
+				return fmt.Errorf("pod %s has not stopped", p)
 			}
 		}
-		return "", err
+		return err
 	})
 }
 
 // refresh waits until the node's daemon runs with the present configuration.
 // It deletes an older pod itself, so as not to wait for the whole rollout.
 func (m *migration) refresh(ctx context.Context, node string) error {
-	return m.await(ctx, func() (string, error) {
+	return m.await(ctx, func() error {
 		pods, err := m.pods(ctx, node, m.ours)
 		if err != nil || len(pods) == 0 {
-			return fmt.Sprintf("DaemonSet %s has no pod on the node", m.ours), err
+			return cmp.Or(err, fmt.Errorf("DaemonSet %s has no pod on the node", m.ours))
 		}
 		for _, p := range pods {
 			if p.Annotations[checksumAnnotation] == m.ours.Spec.Template.Annotations[checksumAnnotation] {
 				continue
 			}
-			if p.DeletionTimestamp == nil {
-				err = m.api.Delete(ctx, "/api/v1/namespaces/"+p.Namespace+"/pods/"+p.Name)
+			if !p.Deleting() {
+				err = m.api.Delete(ctx, kube.Path(p.Namespace, "pods", p.Name))
 			}
-			if kube.Code(err) == http.StatusNotFound {
-				err = nil
-			}
-			return fmt.Sprintf("pod %s/%s has not been replaced", p.Namespace, p.Name), err
+			return cmp.Or(err, fmt.Errorf("pod %s has not been replaced", p))
 		}
-		return "", nil
+		return nil
 	})
 }
 
@@ -185,7 +168,7 @@ func (m *migration) fence(ctx context.Context) error {
 		return err
 	}
 	for _, n := range nodes {
-		if requested(&n) == takeover.Take {
+		if requested(n) == takeover.Take {
 			continue
 		}
 		if err := m.label(ctx, n.Name, flannelLabel, "true"); err != nil {
@@ -223,20 +206,20 @@ func (m *migration) unfence(ctx context.Context) error {
 	}
 	// Each node gets the whole timeout: the wait starts again on progress.
 	for updated, finished := -1, false; !finished; {
-		err := m.await(ctx, func() (string, error) {
+		err := m.await(ctx, func() error {
 			var d daemonSet
 			err := m.api.Get(ctx, m.flannel.path(), &d)
 			s := d.Status
 			if err != nil || s.ObservedGeneration < d.Generation {
-				return "its controller has not seen the change", err
+				return cmp.Or(err, errors.New("its controller has not seen the change"))
 			}
 			finished = strings.Contains(string(strategy), "OnDelete") ||
 				s.UpdatedNumberScheduled == s.DesiredNumberScheduled && s.NumberReady == s.DesiredNumberScheduled
 			if finished || s.UpdatedNumberScheduled > updated {
 				updated = s.UpdatedNumberScheduled
-				return "", nil
+				return nil
 			}
-			return fmt.Sprintf("%d of %d pods are replaced and %d are ready", s.UpdatedNumberScheduled, s.DesiredNumberScheduled, s.NumberReady), nil
+			return fmt.Errorf("%d of %d pods are replaced and %d are ready", s.UpdatedNumberScheduled, s.DesiredNumberScheduled, s.NumberReady)
 		})
 		if err != nil {
 			return fmt.Errorf("restoring DaemonSet %s: %w", m.flannel, err)

@@ -7,6 +7,7 @@
 package migrate
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,7 +16,6 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	corev1 "k8s.io/api/core/v1"
 
 	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/takeover"
@@ -45,13 +45,13 @@ type migration struct {
 	flannel, ours *daemonSet
 	// others are further DaemonSets that run flanneld.
 	others []*daemonSet
-	nodes  []corev1.Node
+	nodes  []kube.NodeObject
 }
 
 // Run checks the cluster and then, unless it is a dry run, moves it.
 func Run(ctx context.Context, api *kube.Client, opts Options, out io.Writer) error {
 	m := &migration{Options: opts, api: api, out: out}
-	if err := m.survey(ctx); err != nil {
+	if err := m.find(ctx); err != nil {
 		return err
 	}
 	settings, err := m.derive(ctx)
@@ -59,7 +59,7 @@ func Run(ctx context.Context, api *kube.Client, opts Options, out io.Writer) err
 		return err
 	}
 	todo, err := m.pending(ctx)
-	if err = errors.Join(err, m.checkRights(ctx), m.checkSettings(settings, todo)); err != nil {
+	if err := errors.Join(err, m.checkRights(ctx), m.checkSettings(settings, todo)); err != nil {
 		return fmt.Errorf("nothing was changed:\n%w", err)
 	}
 	m.describe(settings, todo)
@@ -84,13 +84,14 @@ type step struct {
 }
 
 // each takes the nodes through the steps and stops at the first failure.
-func (m *migration) each(ctx context.Context, nodes []corev1.Node, steps ...step) error {
+func (m *migration) each(ctx context.Context, nodes []kube.NodeObject, steps ...step) error {
 	for i, n := range nodes {
 		start := time.Now()
 		for _, s := range steps {
 			m.say("[%d/%d] %s: %s", i+1, len(nodes), n.Name, s.doing)
 			if err := s.run(ctx, n.Name); err != nil {
-				return fmt.Errorf("stopped at node %s, %s: %w\nRun migrate again to go on to k3snet, or migrate --rollback to go on to flannel", n.Name, s.doing, err)
+				return fmt.Errorf("stopped at node %s, %s: %w\n"+
+					"Run migrate again to go on to k3snet, or migrate --rollback to go on to flannel", n.Name, s.doing, err)
 			}
 		}
 		m.say("[%d/%d] %s: done in %s", i+1, len(nodes), n.Name, time.Since(start).Round(100*time.Millisecond))
@@ -98,7 +99,7 @@ func (m *migration) each(ctx context.Context, nodes []corev1.Node, steps ...step
 	return nil
 }
 
-func (m *migration) forward(ctx context.Context, s *settings, todo []corev1.Node) error {
+func (m *migration) forward(ctx context.Context, s *settings, todo []kube.NodeObject) error {
 	if len(todo) == 0 {
 		m.say("Nothing to do: k3snet has these nodes.")
 		return nil
@@ -132,14 +133,14 @@ func (m *migration) forward(ctx context.Context, s *settings, todo []corev1.Node
 
 // askDaemons has every daemon compare its settings with what flannel set up on
 // its node, before flannel is stopped on any.
-func (m *migration) askDaemons(ctx context.Context, s *settings, todo []corev1.Node) error {
+func (m *migration) askDaemons(ctx context.Context, s *settings, todo []kube.NodeObject) error {
 	m.say("Asking the daemon on each node whether it can take over.")
 	errs := make([]error, len(todo))
 	var group errgroup.Group
 	group.SetLimit(16)
 	for i, n := range todo {
 		group.Go(func() error {
-			if err := m.askDaemon(ctx, s, &n); err != nil {
+			if err := m.askDaemon(ctx, s, n); err != nil {
 				errs[i] = fmt.Errorf("node %s: %w", n.Name, err)
 			}
 			return nil
@@ -148,7 +149,7 @@ func (m *migration) askDaemons(ctx context.Context, s *settings, todo []corev1.N
 	return errors.Join(append(errs, group.Wait())...)
 }
 
-func (m *migration) askDaemon(ctx context.Context, s *settings, n *corev1.Node) error {
+func (m *migration) askDaemon(ctx context.Context, s *settings, n kube.NodeObject) error {
 	if pins := addressPins(n, s.merged); len(pins) > 0 {
 		if err := m.patchNode(ctx, n.Name, object{"annotations": pins}); err != nil {
 			return err
@@ -168,7 +169,7 @@ func (m *migration) askDaemon(ctx context.Context, s *settings, n *corev1.Node) 
 	return errors.Join(err, m.label(ctx, n.Name, takeover.Key, ""))
 }
 
-func (m *migration) back(ctx context.Context, todo []corev1.Node) error {
+func (m *migration) back(ctx context.Context, todo []kube.NodeObject) error {
 	err := m.each(ctx, todo,
 		step{"releasing the tunnel and routes", func(ctx context.Context, node string) error {
 			return m.ask(ctx, node, takeover.Rollback, takeover.Released, takeover.Done)
@@ -208,20 +209,16 @@ func (m *migration) ask(ctx context.Context, node string, request takeover.Reque
 	if err := m.label(ctx, node, takeover.Key, string(request)); err != nil {
 		return err
 	}
-	return m.await(ctx, func() (string, error) {
-		n, err := m.node(ctx, node)
-		if err != nil {
-			return "", err
-		}
+	return m.awaitNode(ctx, node, func(n kube.NodeObject) error {
 		switch a := takeover.Answered(n.Annotations); {
 		case a.Request != request:
-			return fmt.Sprintf("the daemon has not answered label %s; see the log of its pod", takeover.Key), nil
+			return fmt.Errorf("the daemon has not answered label %s; see the log of its pod", takeover.Key)
 		case slices.Contains(stages, a.Stage):
-			return "", nil
+			return nil
 		case a.Stage == takeover.Refused:
-			return "", refusal(a.Detail)
+			return kube.Final{Err: errors.New(a.Detail)}
 		default:
-			return a.Detail, nil
+			return errors.New(cmp.Or(a.Detail, "the daemon is still at work"))
 		}
 	})
 }
@@ -231,16 +228,10 @@ func (m *migration) verify(ctx context.Context, node string) error {
 	if err := m.awaitReady(ctx, node, m.ours); err != nil {
 		return err
 	}
-	return m.await(ctx, func() (string, error) {
-		n, err := m.node(ctx, node)
-		if err != nil {
-			return "", err
-		}
-		return unready(n), nil
-	})
+	return m.awaitNode(ctx, node, checkReady)
 }
 
-func requested(n *corev1.Node) takeover.Request {
+func requested(n kube.NodeObject) takeover.Request {
 	r, _ := takeover.Requested(n.Labels) // the daemon takes an unknown value as none, too
 	return r
 }

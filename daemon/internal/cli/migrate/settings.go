@@ -13,8 +13,7 @@ import (
 	"strconv"
 	"strings"
 
-	corev1 "k8s.io/api/core/v1"
-
+	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/takeover"
 	"k3snet.io/k3snet/pkg/config"
 )
@@ -46,10 +45,10 @@ type mountedFile struct {
 }
 
 // mounted reads the file that container c of d sees at name.
-func (m *migration) mounted(ctx context.Context, d *daemonSet, c *corev1.Container, name string) (mountedFile, error) {
+func (m *migration) mounted(ctx context.Context, d *daemonSet, c *kube.Container, name string) (mountedFile, error) {
 	volumes := d.Spec.Template.Spec.Volumes
 	for _, mount := range c.VolumeMounts {
-		i := slices.IndexFunc(volumes, func(v corev1.Volume) bool { return v.Name == mount.Name && v.ConfigMap != nil })
+		i := slices.IndexFunc(volumes, func(v kube.Volume) bool { return v.Name == mount.Name && v.ConfigMap != nil })
 		rest, below := strings.CutPrefix(path.Clean(name)+"/", path.Clean(mount.MountPath)+"/")
 		if i < 0 || !below {
 			continue
@@ -57,13 +56,13 @@ func (m *migration) mounted(ctx context.Context, d *daemonSet, c *corev1.Contain
 		source := volumes[i].ConfigMap
 		f := mountedFile{
 			configMap: d.Namespace + "/" + source.Name,
-			apiPath:   "/api/v1/namespaces/" + d.Namespace + "/configmaps/" + source.Name,
+			apiPath:   kube.Path(d.Namespace, "configmaps", source.Name),
 			key:       path.Join(mount.SubPath, rest),
 		}
-		if j := slices.IndexFunc(source.Items, func(item corev1.KeyToPath) bool { return item.Path == f.key }); j >= 0 {
+		if j := slices.IndexFunc(source.Items, func(item struct{ Key, Path string }) bool { return item.Path == f.key }); j >= 0 {
 			f.key = source.Items[j].Key
 		}
-		var cm corev1.ConfigMap
+		var cm kube.ConfigMap
 		if err := m.api.Get(ctx, f.apiPath, &cm); err != nil {
 			return f, fmt.Errorf("reading ConfigMap %s: %w", f.configMap, err)
 		}
@@ -72,7 +71,8 @@ func (m *migration) mounted(ctx context.Context, d *daemonSet, c *corev1.Contain
 			return f, nil
 		}
 	}
-	return mountedFile{}, fmt.Errorf("DaemonSet %s does not take %s from a ConfigMap, so migrate cannot read it. Move the nodes by hand, as docs/migration.md describes", d, name)
+	return mountedFile{}, fmt.Errorf("DaemonSet %s does not take %s from a ConfigMap, so migrate cannot read it. "+
+		"Move the nodes by hand, as docs/migration.md describes", d, name)
 }
 
 // flagValue returns the last value that args give a flag, however it is spelt.
@@ -91,7 +91,7 @@ func flagValue(args []string, name string) (value string) {
 
 // invocation returns a container's arguments and flannel's variables. What
 // differs from pod to pod cannot go in a file for all, and is left out.
-func invocation(c *corev1.Container) (args, environ, left []string) {
+func invocation(c *kube.Container) (args, environ, left []string) {
 	var expand []string
 	for _, e := range c.Env {
 		flannels := strings.HasPrefix(e.Name, "FLANNELD_")
@@ -120,7 +120,7 @@ func invocation(c *corev1.Container) (args, environ, left []string) {
 }
 
 func (m *migration) derive(ctx context.Context) (*settings, error) {
-	s := &settings{inUse: slices.ContainsFunc(m.nodes, func(n corev1.Node) bool { return requested(&n) == takeover.Take })}
+	s := &settings{inUse: slices.ContainsFunc(m.nodes, func(n kube.NodeObject) bool { return requested(n) == takeover.Take })}
 	flanneld := m.flannel.flanneld()
 	args, environ, left := invocation(flanneld)
 	for _, setting := range left {
@@ -154,10 +154,12 @@ func (m *migration) derive(ctx context.Context) (*settings, error) {
 	}
 
 	daemon := &m.ours.Spec.Template.Spec.Containers[0]
-	if s.file, err = m.mounted(ctx, m.ours, daemon, cmp.Or(flagValue(slices.Concat(daemon.Command, daemon.Args), "config"), "--config")); err != nil {
+	s.file, err = m.mounted(ctx, m.ours, daemon, cmp.Or(flagValue(slices.Concat(daemon.Command, daemon.Args), "config"), "--config"))
+	if err != nil {
 		return nil, err
 	}
-	if s.current, err = config.Parse([]byte(s.file.text)); err != nil {
+	s.current, err = config.Parse([]byte(s.file.text))
+	if err != nil {
 		return nil, fmt.Errorf("ConfigMap %s: %w", s.file.configMap, err)
 	}
 	s.merged, s.text = s.current, s.file.text
@@ -263,7 +265,8 @@ func (s *settings) merge() {
 	c.Masquerade.PerFamily, c.Masquerade.RandomPorts = f.Masquerade.PerFamily, f.Masquerade.RandomPorts
 	if !s.ipMasq {
 		c.Masquerade.PerFamily = f.Families
-		s.notes = append(s.notes, "without --ip-masq flannel has the bridge plugin masquerade each pod, so masquerade stays on. Traffic between pods is no longer masqueraded.")
+		s.notes = append(s.notes, "without --ip-masq flannel has the bridge plugin masquerade each pod, so masquerade stays on. "+
+			"Traffic between pods is no longer masqueraded.")
 	}
 	c.Firewall.AcceptForward, c.BlackholeRoute, c.SetNetworkUnavailable = f.Firewall.AcceptForward, f.BlackholeRoute, f.SetNetworkUnavailable
 	c.HostPorts = f.HostPorts
@@ -307,16 +310,17 @@ func wireDifferences(ours, flannel config.Config) (fixes []string) {
 // addressPins returns the annotations that keep a node on the addresses that
 // flannel chose. With no selector flannel follows the default route, where
 // k3snet prefers the InternalIP.
-func addressPins(n *corev1.Node, c config.Config) map[string]string {
+func addressPins(n kube.NodeObject, c config.Config) map[string]string {
 	pins := map[string]string{}
 	for _, key := range []string{"public-ip", "public-ipv6"} {
 		pin := c.AnnotationPrefix + "node-" + key
 		public, err := netip.ParseAddr(n.Annotations[c.AnnotationPrefix+key])
-		if err != nil || public.IsUnspecified() || selects(c.Node) || n.Annotations[pin] != "" || n.Annotations[c.AnnotationPrefix+key+"-overwrite"] != "" {
+		chosenByOperator := selects(c.Node) || n.Annotations[pin] != "" || n.Annotations[c.AnnotationPrefix+key+"-overwrite"] != ""
+		if err != nil || public.IsUnspecified() || chosenByOperator {
 			continue
 		}
 		for _, a := range n.Status.Addresses {
-			if internal, err := netip.ParseAddr(a.Address); err == nil && a.Type == corev1.NodeInternalIP && internal.Is4() == public.Is4() {
+			if internal, err := netip.ParseAddr(a.Address); err == nil && a.Type == "InternalIP" && internal.Is4() == public.Is4() {
 				if internal != public {
 					pins[pin] = public.String()
 				}

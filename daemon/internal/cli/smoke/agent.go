@@ -79,8 +79,9 @@ func Agent(ctx context.Context, argument, report string) error {
 	for i, c := range t.Checks {
 		wg.Go(func() {
 			err := c.try()
-			for end := time.Now().Add(t.Patience); err != nil && ctx.Err() == nil && time.Now().Before(end); err = c.try() {
+			for end := time.Now().Add(t.Patience); err != nil && ctx.Err() == nil && time.Now().Before(end); {
 				time.Sleep(200 * time.Millisecond)
+				err = c.try()
 			}
 			if err != nil {
 				reasons[i] = fmt.Sprintf("%.*s", maxReasonSize, err)
@@ -175,8 +176,8 @@ func echo(to netip.AddrPort, size int) error {
 	defer func() { _ = conn.Close() }()
 	_ = conn.SetDeadline(time.Now().Add(tryTimeout))
 	sent, got := bytes.Repeat([]byte{'k'}, size-headers), make([]byte, size)
-	n := 0
-	if _, err = conn.Write(sent); err == nil {
+	n, err := conn.Write(sent)
+	if err == nil {
 		n, err = conn.Read(got)
 	}
 	if err != nil {

@@ -36,8 +36,6 @@ type Options struct {
 	Timeout, Patience time.Duration
 }
 
-type object = fleet.Object
-
 // row is one node's part in the test.
 type row struct {
 	node           string
@@ -53,27 +51,27 @@ type row struct {
 type test struct {
 	*fleet.Fleet
 	Options
-	out     io.Writer
 	rows    []*row
 	hairpin bool
 }
 
 // Run tests the cluster, prints progress and a table, and cleans up.
 func Run(ctx context.Context, client *kube.Client, o Options, out io.Writer) (err error) {
-	f, err := fleet.Open(ctx, client, o.Namespace, "smoke", []fleet.Right{
-		{Resource: "configmaps", Verbs: []string{"get"}},
-		{Resource: "services", Verbs: []string{"create", "list", "delete"}},
-	})
+	f, err := fleet.Open(ctx, client, o.Namespace, "smoke", out,
+		kube.Right{Verb: "get", Resource: "configmaps", Namespace: o.Namespace},
+		kube.Right{Verb: "create", Resource: "services", Namespace: o.Namespace},
+		kube.Right{Verb: "list", Resource: "services", Namespace: o.Namespace},
+		kube.Right{Verb: "delete", Resource: "services", Namespace: o.Namespace})
 	if err != nil {
 		return err
 	}
-	t := &test{Fleet: f, Options: o, out: out}
+	t := &test{Fleet: f, Options: o}
 	cfg, err := t.config(ctx)
 	if err != nil {
 		return err
 	}
 	if cfg.Mode != config.ModeK3snet && !o.Force {
-		t.say("Skipped: in mode %s the pods' network is not k3snet's alone. Give --force to test it anyway.", cfg.Mode)
+		t.Say("Skipped: in mode %s the pods' network is not k3snet's alone. Give --force to test it anyway.", cfg.Mode)
 		return nil
 	}
 	t.hairpin = cfg.HairpinMode != "none"
@@ -88,13 +86,13 @@ func Run(ctx context.Context, client *kube.Client, o Options, out io.Writer) (er
 	}
 	for i, node := range nodes {
 		r := &row{node: node.Name, server: f.NameFor("server", i), client: f.NameFor("client", i)}
-		if !node.Ready {
+		if !node.Ready() {
 			r.fault = "the Node is not Ready"
 		}
 		t.rows = append(t.rows, r)
 	}
 	defer func() {
-		t.say("Cleaning up")
+		t.Say("Cleaning up")
 		err = errors.Join(err, f.Clean(ctx, "services", "pods"))
 	}()
 	if err := t.startServers(ctx); err != nil {
@@ -106,11 +104,9 @@ func Run(ctx context.Context, client *kube.Client, o Options, out io.Writer) (er
 	return report(out, t.rows)
 }
 
-func (t *test) say(format string, args ...any) { _, _ = fmt.Fprintf(t.out, format+"\n", args...) }
-
 func (t *test) config(ctx context.Context) (config.Config, error) {
-	var configMap struct{ Data map[string]string }
-	if err := t.Client.Get(ctx, t.Path("configmaps")+"/"+fleet.Name, &configMap); err != nil {
+	var configMap kube.ConfigMap
+	if err := t.Client.Get(ctx, t.Path("configmaps", fleet.Name), &configMap); err != nil {
 		return config.Config{}, fmt.Errorf("read k3snet's configuration: %w", err)
 	}
 	cfg, err := config.Parse([]byte(configMap.Data["config.yaml"]))
@@ -120,23 +116,23 @@ func (t *test) config(ctx context.Context) (config.Config, error) {
 	return cfg, nil
 }
 
-func (t *test) sound() []*row {
+func (t *test) faultless() []*row {
 	return slices.DeleteFunc(slices.Clone(t.rows), func(r *row) bool { return r.fault != "" })
 }
 
 func (t *test) startServers(ctx context.Context) error {
-	rows := t.sound()
-	t.say("Starting a server pod and a Service for each of %d nodes", len(rows))
+	rows := t.faultless()
+	t.Say("Starting a server pod and a Service for each of %d nodes", len(rows))
 	var names []string
 	for _, r := range rows {
 		var created struct {
 			Spec struct{ ClusterIPs []netip.Addr }
 		}
-		err := t.Client.Create(ctx, t.Path("services"), object{
+		err := t.Client.Create(ctx, t.Path("services"), kube.Object{
 			"metadata": t.Metadata(r.server, nil),
-			"spec": object{
-				"selector": object{slotLabel: r.server}, "ipFamilyPolicy": "PreferDualStack", "publishNotReadyAddresses": true,
-				"ports": []object{
+			"spec": kube.Object{
+				"selector": kube.Object{slotLabel: r.server}, "ipFamilyPolicy": "PreferDualStack", "publishNotReadyAddresses": true,
+				"ports": []kube.Object{
 					{"name": "server", "port": serverPort, "targetPort": "server"},
 					{"name": "client", "port": clientPort, "targetPort": "client"},
 				},
@@ -151,9 +147,8 @@ func (t *test) startServers(ctx context.Context) error {
 		}
 		names = append(names, r.server)
 	}
-	running := func(p fleet.Pod) bool { return p.Status.Phase == "Running" && len(p.Status.PodIPs) > 0 }
-	pods, err := t.Await(ctx, t.Timeout, names, func(p fleet.Pod) bool { return running(p) || p.Ended() },
-		func(n int) { t.say("  %d of %d started", n, len(names)) })
+	running := func(p kube.Pod) bool { return p.Status.Phase == "Running" && len(p.Status.PodIPs) > 0 }
+	pods, err := t.Await(ctx, t.Timeout, names, func(p kube.Pod) bool { return running(p) || p.Ended() }, "  %d of %d started")
 	for _, r := range rows {
 		if !running(pods[r.server]) {
 			r.fault = "its pod did not start: " + pods[r.server].Message()
@@ -166,8 +161,8 @@ func (t *test) startServers(ctx context.Context) error {
 }
 
 func (t *test) runClients(ctx context.Context) error {
-	rows := t.sound()
-	t.say("Running the checks from a client pod on each of %d nodes", len(rows))
+	rows := t.faultless()
+	t.Say("Running the checks from a client pod on each of %d nodes", len(rows))
 	var names []string
 	for i, r := range rows {
 		r.checks = plan(rows, i, t.hairpin)
@@ -176,7 +171,7 @@ func (t *test) runClients(ctx context.Context) error {
 		}
 		names = append(names, r.client)
 	}
-	pods, err := t.Await(ctx, t.Timeout+t.Patience, names, fleet.Pod.Ended, func(n int) { t.say("  %d of %d finished", n, len(names)) })
+	pods, err := t.Await(ctx, t.Timeout+t.Patience, names, kube.Pod.Ended, "  %d of %d finished")
 	for _, r := range rows {
 		message := pods[r.client].Message()
 		if json.Unmarshal([]byte(message), &r.reasons) != nil || len(r.reasons) != len(r.checks) {
@@ -223,15 +218,15 @@ func (t *test) start(ctx context.Context, r *row, name, role string, job task) e
 	}
 	// Should this command be killed, its pods still end.
 	lifetime := 2*t.Timeout + t.Patience + time.Minute
-	return t.Start(ctx, t.Metadata(name, map[string]string{slotLabel: r.server}), r.node, object{
+	return t.Start(ctx, t.Metadata(name, map[string]string{slotLabel: r.server}), r.node, kube.Object{
 		"automountServiceAccountToken": false, "enableServiceLinks": false, "dnsPolicy": "Default",
 		"activeDeadlineSeconds": int(lifetime.Seconds()),
-	}, object{
+	}, kube.Object{
 		"args":  []string{"smoke-test", "agent", string(argument)},
-		"ports": []object{{"name": role, "containerPort": agentPort}},
-		"securityContext": object{
+		"ports": []kube.Object{{"name": role, "containerPort": agentPort}},
+		"securityContext": kube.Object{
 			"runAsNonRoot": true, "runAsUser": 65534, "allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true,
-			"capabilities": object{"drop": []string{"ALL"}}, "seccompProfile": object{"type": "RuntimeDefault"},
+			"capabilities": kube.Object{"drop": []string{"ALL"}}, "seccompProfile": kube.Object{"type": "RuntimeDefault"},
 		},
 	})
 }

@@ -1,0 +1,71 @@
+package kube
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"testing"
+	"time"
+)
+
+func serve(t *testing.T, answer func(*http.Request) string) *Client {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { _, _ = fmt.Fprint(w, answer(r)) }))
+	t.Cleanup(server.Close)
+	t.Setenv("KUBERNETES_SERVICE_HOST", "")
+	client, err := Connect("", server.URL)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return client
+}
+
+func TestListFollowsPages(t *testing.T) {
+	client := serve(t, func(r *http.Request) string {
+		return map[string]string{
+			"labelSelector=a%3Db&limit=500":              `{"metadata": {"continue": "two"}, "items": [{"metadata": {"name": "n1"}}]}`,
+			"continue=two&labelSelector=a%3Db&limit=500": `{"items": [{"metadata": {"name": "n2"}}]}`,
+		}[r.URL.RawQuery]
+	})
+	if nodes, err := List[NodeObject](t.Context(), client, NodesPath, Labelled("a=b")); err != nil || fmt.Sprint(nodes) != "[n1 n2]" {
+		t.Errorf("got %v, %v", nodes, err)
+	}
+}
+
+func TestLacksAsksAboutSubresources(t *testing.T) {
+	client := serve(t, func(r *http.Request) string {
+		var review struct {
+			Spec struct{ ResourceAttributes map[string]string }
+		}
+		_ = json.NewDecoder(r.Body).Decode(&review)
+		a := review.Spec.ResourceAttributes
+		return fmt.Sprintf(`{"status": {"allowed": %t}}`, a["resource"] == "pods" && a["subresource"] == "log" && a["namespace"] == "ns")
+	})
+	inOne, inAll := Right{Verb: "get", Resource: "pods/log", Namespace: "ns"}, Right{Verb: "get", Resource: "pods/log"}
+	if missing, err := client.Lacks(t.Context(), inOne, inAll); err != nil || len(missing) != 1 || missing[0] != inAll {
+		t.Errorf("got %v, %v", missing, err)
+	}
+}
+
+func TestAwait(t *testing.T) {
+	away, wrong := errors.New("away"), errors.New("wrong")
+	for _, c := range []struct {
+		timeout time.Duration
+		results []error
+		want    string
+	}{
+		{time.Hour, []error{away, away, nil}, "<nil>"},
+		{time.Hour, []error{away, Final{wrong}}, "wrong"},
+		{-time.Second, []error{away}, "after -1s: away"},
+	} {
+		calls := 0
+		err := Await(t.Context(), c.timeout, 0, func() error {
+			calls++
+			return c.results[calls-1]
+		})
+		if fmt.Sprint(err) != c.want || calls != len(c.results) {
+			t.Errorf("%v gave %v after %d calls", c.results, err, calls)
+		}
+	}
+}
