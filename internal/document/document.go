@@ -126,7 +126,8 @@ func (r *Reader) syntaxError(err error, text []byte, offset int) {
 	// The parser's line is where the construct began, or just past the fault.
 	n := 0
 	for l := range bytes.Lines(text) {
-		if n++; n > line+1 {
+		n++
+		if n > line+1 {
 			break
 		}
 		if cause := likelyCause(string(l), text[0] == '{'); n >= line-1 && cause != "" {
@@ -182,7 +183,9 @@ func (v Value) child(n *yaml.Node, path string, line int) (Value, bool) {
 		}
 		c.node = n.Alias
 	}
-	if tag := c.node.Tag; tag == "!!binary" || strings.HasPrefix(tag, "!") && !strings.HasPrefix(tag, "!!") {
+	tag := c.node.Tag
+	custom := strings.HasPrefix(tag, "!") && !strings.HasPrefix(tag, "!!")
+	if custom || tag == "!!binary" {
 		c.Failf("the YAML tag %q is not read; write the plain value", Shorten(tag))
 		return c, false
 	}

@@ -33,7 +33,8 @@ func Addr(text string) (netip.Addr, error) {
 	if a.Zone() != "" {
 		return netip.Addr{}, fmt.Errorf("%q has a zone; give an address that needs none", Shorten(text))
 	}
-	if a = a.Unmap(); a.IsUnspecified() || a.IsMulticast() {
+	a = a.Unmap()
+	if a.IsUnspecified() || a.IsMulticast() {
 		return netip.Addr{}, fmt.Errorf("%s is not the address of one host", a)
 	}
 	return a, nil

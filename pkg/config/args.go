@@ -22,8 +22,10 @@ var ownFlags = []flagDef{
 	{"config", "FILE", "the versioned file; beside it, only flags marked * are allowed", func(l *loader, from origin, text string) {
 		l.chooseFile(&l.configFile, from, text)
 	}},
-	{"write-config-to", "FILE", "write the versioned file for these settings (- for stdout) and exit", func(l *loader, from origin, text string) {
-		if l.WriteTo, l.converting = text, true; text == "" {
+	{"write-config-to", "FILE", "write the versioned file for these settings (- for stdout) " +
+		"and exit", func(l *loader, from origin, text string) {
+		l.WriteTo, l.converting = text, true
+		if text == "" {
 			l.failf(from, "needs a file, or - for standard output")
 		}
 	}},
@@ -33,7 +35,8 @@ var ownFlags = []flagDef{
 
 // steers reports a flag that must be known before any option is set.
 func (s setting) steers() bool {
-	return slices.Contains([]string{"config", "write-config-to", "version", "help", "net-config-path", "flannel-conf", "kube-subnet-mgr"}, s.flag.name)
+	steering := []string{"config", "write-config-to", "version", "help", "net-config-path", "flannel-conf", "kube-subnet-mgr"}
+	return slices.Contains(steering, s.flag.name)
 }
 
 func (l *loader) flags() []flagDef {
@@ -58,7 +61,8 @@ func commandFlags(sets []*pflag.FlagSet) (flags []flagDef) {
 				def.arg = ""
 			}
 			flags = append(flags, def)
-			if def.name = f.Shorthand; def.name != "" {
+			if f.Shorthand != "" {
+				def.name = f.Shorthand
 				flags = append(flags, def)
 			}
 		})
@@ -95,7 +99,9 @@ func (l *loader) parseArgs(args []string, flags []flagDef) (settings []setting) 
 		}
 		name, text, given := strings.Cut(strings.TrimPrefix(arg[1:], "-"), "=")
 		f, ok := lookup(flags, name)
-		if short, isShort := lookup(flags, arg[1:2]); !ok && isShort && short.arg != "" && !given && attached(flags, arg) {
+		short, isShort := lookup(flags, arg[1:2])
+		shortWithValue := isShort && short.arg != "" && !given
+		if !ok && shortWithValue && attached(flags, arg) {
 			f, ok, text, given = short, true, arg[2:], true
 		}
 		wordFollows := !given && i+1 < len(args) && !isFlag(strings.TrimSpace(args[i+1]))
@@ -177,7 +183,8 @@ func (l *loader) parseEnviron(environ []string, flags []flagDef) (settings []set
 	}
 	for _, entry := range environ {
 		name, text, _ := strings.Cut(entry, "=")
-		if text = strings.TrimSpace(text); text == "" {
+		text = strings.TrimSpace(text)
+		if text == "" {
 			continue
 		}
 		if f, ok := known[name]; ok {

@@ -76,14 +76,16 @@ var flanneldFlags = []flagDef{
 			l.set("masquerade.ipv6", from.implied(), strconv.FormatBool(on))
 		}
 	}),
-	toggle("ip-masq-fully-random-disable", "sets `masquerade.randomPorts` to `none`, or to `all` if false", func(l *loader, from origin, on bool) {
+	toggle("ip-masq-fully-random-disable", "sets `masquerade.randomPorts` to `none`, "+
+		"or to `all` if false", func(l *loader, from origin, on bool) {
 		ports := RandomPortsAll
 		if on {
 			ports = RandomPortsNone
 		}
 		l.set("masquerade.randomPorts", from, string(ports))
 	}),
-	toggle("kube-subnet-mgr", "reads `"+flannelNetConf+"` unless another file is named; false means etcd, and is refused", func(l *loader, from origin, on bool) {
+	toggle("kube-subnet-mgr", "reads `"+flannelNetConf+"` unless another file is named; "+
+		"false means etcd, and is refused", func(l *loader, from origin, on bool) {
 		l.subnetManager = &chosen{from, strconv.FormatBool(on)}
 	}),
 	netConfFlag("net-config-path", "reads a `net-conf.json`"),
@@ -95,7 +97,8 @@ var flanneldFlags = []flagDef{
 			l.set("health.bind", origin{from.name, rankFile}.implied(), "all")
 		}
 	}},
-	{"healthz-ip", "IP", "sets `health.bind`; `0.0.0.0` and `::` mean both families, as in flanneld", func(l *loader, from origin, text string) {
+	{"healthz-ip", "IP", "sets `health.bind`; " +
+		"`0.0.0.0` and `::` mean both families, as in flanneld", func(l *loader, from origin, text string) {
 		if text == "" || text == "0.0.0.0" || text == "::" {
 			text = "all"
 		}
@@ -115,8 +118,10 @@ var flanneldFlags = []flagDef{
 }
 
 var k3sFlags = []flagDef{
-	{"flannel-backend", "NAME", "sets `backend`; `wireguard-native` is `wireguard`, and `none` sets `mode` to `disabled`; the suffix `NAME=key=value,...` takes the keys of `Backend`, and is deprecated", (*loader).flannelBackend},
-	{"flannel-opt", "OPTIONS", "`ipv6-masq` sets `masquerade.ipv6`, and `external-ip` sets `externalIP`; each takes `=true` or `=false`; repeat the flag or use commas", (*loader).flannelOpt},
+	{"flannel-backend", "NAME", "sets `backend`; `wireguard-native` is `wireguard`, and `none` sets `mode` to `disabled`; " +
+		"the suffix `NAME=key=value,...` takes the keys of `Backend`, and is deprecated", (*loader).flannelBackend},
+	{"flannel-opt", "OPTIONS", "`ipv6-masq` sets `masquerade.ipv6`, and `external-ip` sets `externalIP`; " +
+		"each takes `=true` or `=false`; repeat the flag or use commas", (*loader).flannelOpt},
 	netConfFlag("flannel-conf", "reads a `net-conf.json`"),
 	alias("flannel-iface", "NAME", "node.interfaces"),
 	alias("flannel-cni-conf", "FILE", "cni.confFile"),

@@ -111,7 +111,8 @@ func (l *loader) suggestKey(prefix, key string, valid []string) string {
 // inline preshared key is an error: the file holds no secrets.
 func (c Config) Marshal() ([]byte, error) {
 	if c.WireGuard.PSK != "" {
-		return nil, errors.New("the versioned file holds no secrets, so the PSK cannot go into it; save the key in a file and add --wireguard-psk-file FILE")
+		return nil, errors.New("the versioned file holds no secrets, so the PSK cannot go into it; " +
+			"save the key in a file and add --wireguard-psk-file FILE")
 	}
 	if err := c.Validate(); err != nil {
 		return nil, err
@@ -124,7 +125,8 @@ func (c Config) Marshal() ([]byte, error) {
 	defaults := d.options()
 	for i, o := range c.options() {
 		// An unused "node" section would only invite edits to a shared file.
-		if texts := o.get(); slices.Equal(texts, defaults[i].get()) && (strings.Join(texts, "") == "" || strings.HasPrefix(o.key, "node.")) {
+		isDefault, isEmpty := slices.Equal(o.get(), defaults[i].get()), strings.Join(o.get(), "") == ""
+		if isDefault && (isEmpty || strings.HasPrefix(o.key, "node.")) {
 			continue
 		}
 		parent, key := root, o.key

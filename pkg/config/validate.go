@@ -52,19 +52,11 @@ func (p problem) err(options []option) error {
 	return fmt.Errorf(p.format, append(args, p.args...)...)
 }
 
-func families(ranges []netip.Prefix) (has PerFamily) {
-	for _, p := range ranges {
-		has.IPv4 = has.IPv4 || p.Addr().Is4()
-		has.IPv6 = has.IPv6 || p.Addr().Is6()
-	}
-	return has
-}
+// familyKeys are the options that turn each family on.
+var familyKeys = [2]string{"families.ipv4", "families.ipv6"}
 
-func familyKey(a netip.Addr) string {
-	if a.Is4() {
-		return "families.ipv4"
-	}
-	return "families.ipv6"
+func families(ranges []netip.Prefix) PerFamily {
+	return PerFamily{IPv4: inet.First(ranges, inet.IPv4).IsValid(), IPv6: inet.First(ranges, inet.IPv6).IsValid()}
 }
 
 func (c *Config) contradictions() (problems []problem) {
@@ -77,7 +69,7 @@ func (c *Config) contradictions() (problems []problem) {
 	n, wg := c.Node, c.WireGuard
 	encrypted := c.Backend == BackendWireGuard && c.Mode != ModeDisabled
 
-	check(c.Families == PerFamily{}, keys{"families.ipv4", "families.ipv6"}, "%s and %s are both false; pods need one")
+	check(c.Families == PerFamily{}, familyKeys[:], "%s and %s are both false; pods need one")
 	check(encrypted && len(c.ClusterCIDRs) == 0, keys{"backend", "clusterCIDRs"},
 		"%s is wireguard, which needs %s to know what must never leave in clear")
 	check(encrypted && wg.Mode == WireGuardSeparate && wg.Port == wg.PortV6, keys{"wireguard.port", "wireguard.portV6"},
@@ -85,25 +77,30 @@ func (c *Config) contradictions() (problems []problem) {
 	check(encrypted && wg.Encryption == EncryptionPreferred && (wg.Port == c.VXLAN.Port || wg.PortV6 == c.VXLAN.Port), keys{"vxlan.port"},
 		"%s is also a port of WireGuard, and encryption preferred uses both")
 	check(wg.PSK != "" && wg.PSKFile != "", keys{"wireguard.pskFile"}, "%s and an inline PSK are both given; keep one")
-	check(n.NodesFile != "" && n.Kubeconfig != "", keys{"node.nodesFile", "node.kubeconfig"}, "%s and %s are both given; nodes come from one of them")
-	check(n.NodesFile != "" && n.APIURL != "", keys{"node.nodesFile", "node.apiURL"}, "%s and %s are both given; nodes come from one of them")
-	check(c.Mode == ModeCustom && c.CNI.ConfFile != "", keys{"mode", "cni.confFile"}, "%s is custom, which installs no conflist, but %s names one")
+	check(n.NodesFile != "" && n.Kubeconfig != "", keys{"node.nodesFile", "node.kubeconfig"},
+		"%s and %s are both given; nodes come from one of them")
+	check(n.NodesFile != "" && n.APIURL != "", keys{"node.nodesFile", "node.apiURL"},
+		"%s and %s are both given; nodes come from one of them")
+	check(c.Mode == ModeCustom && c.CNI.ConfFile != "", keys{"mode", "cni.confFile"},
+		"%s is custom, which installs no conflist, but %s names one")
 	check(c.UnderlayMTU != 0 && c.MTU > c.UnderlayMTU, keys{"mtu", "underlayMTU"}, "%s is larger than %s")
 	check(!c.HostPorts.Primary && len(c.HostPorts.CIDRs) == 0, keys{"hostPortAddresses"}, "%s is empty; give primary, all or CIDRs")
 	check(c.Health.Port != 0 && len(c.Health.Bind) == 0, keys{"health.bind", "health.port"}, "%s is empty; to listen nowhere, set %s to 0")
-	check(c.Metrics.Port != 0 && len(c.Metrics.Bind) == 0, keys{"metrics.bind", "metrics.port"}, "%s is empty; to listen nowhere, set %s to 0")
+	check(c.Metrics.Port != 0 && len(c.Metrics.Bind) == 0, keys{"metrics.bind", "metrics.port"},
+		"%s is empty; to listen nowhere, set %s to 0")
 
 	ranges := slices.Concat(c.ClusterCIDRs, n.PodCIDRs)
-	check(c.MTU != 0 && c.MTU < 1280 && c.Families.IPv6 && families(ranges).IPv6, keys{"mtu"}, "%s is %d, and IPv6 needs at least 1280", c.MTU)
+	check(c.MTU != 0 && c.MTU < 1280 && c.Families.IPv6 && families(ranges).IPv6, keys{"mtu"},
+		"%s is %d, and IPv6 needs at least 1280", c.MTU)
 	for i, p := range n.PodCIDRs {
-		within := func(outer netip.Prefix) bool { return outer.Bits() <= p.Bits() && outer.Contains(p.Addr()) }
-		bounded := len(c.ClusterCIDRs) == 0 || slices.ContainsFunc(c.ClusterCIDRs, within)
-		if families(n.PodCIDRs[:i]).For(p.Addr()) {
-			check(true, keys{"node.podCIDRs"}, "%s has more than one %s range", family(p.Addr()))
+		f := inet.FamilyOf(p.Addr())
+		bounded := len(c.ClusterCIDRs) == 0 || inet.Covers(c.ClusterCIDRs, p)
+		if inet.First(n.PodCIDRs[:i], f).IsValid() {
+			check(true, keys{"node.podCIDRs"}, "%s has more than one %s range", f)
 			break
 		}
 		check(!bounded, keys{"node.podCIDRs", "clusterCIDRs"}, "%[1]s has %[3]s, which is outside %[2]s", p)
-		check(bounded && !c.Families.For(p.Addr()), keys{"node.podCIDRs", familyKey(p.Addr())}, "%[1]s has %[3]s, but %[2]s is false", p)
+		check(bounded && !c.Families.For(p.Addr()), keys{"node.podCIDRs", familyKeys[f]}, "%[1]s has %[3]s, but %[2]s is false", p)
 	}
 	own := func(key string, a netip.Addr) {
 		if i := slices.IndexFunc(ranges, func(p netip.Prefix) bool { return p.Contains(a) }); i >= 0 {

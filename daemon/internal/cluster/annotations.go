@@ -43,7 +43,9 @@ const (
 )
 
 // flannelPaths maps flannel's backend types; alloc publishes an empty one.
-var flannelPaths = map[string][]plan.Path{"vxlan": {plan.VXLAN}, "host-gw": {plan.Direct}, "wireguard": {plan.WireGuard}, "": {plan.External}}
+var flannelPaths = map[string][]plan.Path{
+	"vxlan": {plan.VXLAN}, "host-gw": {plan.Direct}, "wireguard": {plan.WireGuard}, "": {plan.External},
+}
 
 // AnnotationKeys lists every annotation that the daemon writes.
 func AnnotationKeys(prefix string) []string {

@@ -115,7 +115,8 @@ func New(arch Arch, entrypoint []string, layers ...Files) (v1.Image, error) {
 		if err != nil {
 			return nil, err
 		}
-		if img, err = mutate.AppendLayers(img, layer); err != nil {
+		img, err = mutate.AppendLayers(img, layer)
+		if err != nil {
 			return nil, err
 		}
 	}

@@ -271,7 +271,8 @@ func (s *settings) merge() {
 	c.Firewall.AcceptForward, c.BlackholeRoute, c.SetNetworkUnavailable = f.Firewall.AcceptForward, f.BlackholeRoute, f.SetNetworkUnavailable
 	c.HostPorts = f.HostPorts
 	if selects(f.Node) && !selects(c.Node) {
-		c.Node.Interfaces, c.Node.InterfaceRegexps, c.Node.InterfaceCanReach = f.Node.Interfaces, f.Node.InterfaceRegexps, f.Node.InterfaceCanReach
+		c.Node.Interfaces, c.Node.InterfaceRegexps = f.Node.Interfaces, f.Node.InterfaceRegexps
+		c.Node.InterfaceCanReach = f.Node.InterfaceCanReach
 	}
 }
 

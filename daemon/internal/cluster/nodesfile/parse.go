@@ -18,37 +18,21 @@ const maxAddresses = 64
 
 var nodeKeys = []string{"name", "addresses", "podCIDRs", "publicAddresses", "wireguardKey", "wireguardPort"}
 
-// ReadRegular is Read, but refuses a pipe or a device instead of waiting for it.
-func ReadRegular(path string) ([]Entry, error) {
-	text, err := textfile.ReadRegular(path, MaxSize)
-	if err != nil {
-		return nil, err
-	}
-	return parse(path, text)
-}
-
 // Read parses the file at path, which may be a pipe.
-func Read(path string) ([]Entry, error) {
-	text, err := textfile.Read(path, MaxSize)
-	if err != nil {
-		return nil, err
-	}
-	return parse(path, text)
-}
+func Read(path string) ([]Entry, error) { return read(path, textfile.Read) }
 
-// Parse reads a list of nodes in YAML or JSON. It returns all of the list or
+// ReadRegular is Read, but refuses a pipe or a device instead of waiting for it.
+func ReadRegular(path string) ([]Entry, error) { return read(path, textfile.ReadRegular) }
+
+// read takes a list of nodes in YAML or JSON. It returns all of the list or
 // an error, and a list with no nodes is an error: that is what a file looks
 // like while it is being rewritten. Names are put in lower case and are
 // unique; whether addresses and ranges clash is for the caller to judge.
-func Parse(data []byte) ([]Entry, error) {
-	text, err := textfile.Clean(data, MaxSize)
+func read(name string, readText func(path string, limit int) ([]byte, error)) ([]Entry, error) {
+	text, err := readText(name, MaxSize)
 	if err != nil {
 		return nil, err
 	}
-	return parse("", text)
-}
-
-func parse(name string, text []byte) ([]Entry, error) {
 	r := &document.Reader{Name: name, NoAliases: true}
 	var nodes []Entry
 	lines := map[string]int{}
@@ -140,21 +124,21 @@ func (n *Entry) addPodCIDR(word string) error {
 	if err != nil {
 		return err
 	}
-	for _, other := range n.PodCIDRs {
-		if other.Addr().Is4() == p.Addr().Is4() {
-			return fmt.Errorf("%s and %s are of one family; a node has at most one range of each", other, p)
-		}
+	if other := inet.First(n.PodCIDRs, inet.FamilyOf(p.Addr())); other.IsValid() {
+		return fmt.Errorf("%s and %s are of one family; a node has at most one range of each", other, p)
 	}
 	n.PodCIDRs = append(n.PodCIDRs, p)
 	return nil
 }
 
-func single[T any](v document.Value, parse func(string) (T, error)) (value T) {
-	if text, ok := v.Text(); ok {
-		var err error
-		if value, err = parse(text); err != nil {
-			v.Failf("%v", err)
-		}
+func single[T any](v document.Value, parse func(string) (T, error)) (zero T) {
+	text, ok := v.Text()
+	if !ok {
+		return zero
+	}
+	value, err := parse(text)
+	if err != nil {
+		v.Failf("%v", err)
 	}
 	return value
 }

@@ -9,6 +9,8 @@ import (
 	"reflect"
 	"strings"
 	"testing"
+
+	"k3snet.io/k3snet/internal/textfile"
 )
 
 const key = "AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8="
@@ -28,6 +30,10 @@ const sampleJSON = `{
 		"publicAddresses": ["192.0.2.1"], "wireguardKey": "` + key + `", "wireguardPort": 51000
 	}]
 }`
+
+func parse(data []byte) ([]Entry, error) {
+	return read("", func(_ string, limit int) ([]byte, error) { return textfile.Clean(data, limit) })
+}
 
 func TestSpellingsReadAlike(t *testing.T) {
 	want := []Entry{{
@@ -49,7 +55,7 @@ func TestSpellingsReadAlike(t *testing.T) {
 		"one for a list":   strings.Replace(sample, `[10.101.1.1, "fd00::1"]`, "10.101.1.1, fd00::1", 1),
 		"document markers": "---\n" + sample + "---\n",
 	} {
-		if got, err := Parse([]byte(text)); err != nil || !reflect.DeepEqual(got, want) {
+		if got, err := parse([]byte(text)); err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("%s: got %v, %v", name, got, err)
 		}
 	}
@@ -81,7 +87,7 @@ func TestRefusals(t *testing.T) {
 		{sample + "---\n" + sample, "line 8: a second document"},
 		{"nodes:\n- &a {name: a, addresses: [10.0.0.1]}\n- *a\n", "aliases"},
 	} {
-		if got, err := Parse([]byte(tc.text)); err == nil || got != nil || !strings.Contains(err.Error(), tc.want) {
+		if got, err := parse([]byte(tc.text)); err == nil || got != nil || !strings.Contains(err.Error(), tc.want) {
 			t.Errorf("%q: got %v, %v; want an error with %q", tc.text, got, err, tc.want)
 		}
 	}
@@ -112,7 +118,7 @@ func TestBatchesKeepEntriesAndLines(t *testing.T) {
 		if _, batches := split([]byte(text)); len(batches) < 3 {
 			t.Errorf("%s: only %d batches", name, len(batches))
 		}
-		nodes, err := Parse([]byte(text))
+		nodes, err := parse([]byte(text))
 		if err != nil || len(nodes) != n {
 			t.Fatalf("%s: %d nodes, %v", name, len(nodes), err)
 		}
@@ -123,10 +129,10 @@ func TestBatchesKeepEntriesAndLines(t *testing.T) {
 		}
 		before, after, _ := strings.Cut(text, "172.16.7.7")
 		want := fmt.Sprintf("line %d: nodes.addresses", 1+strings.Count(before, "\n"))
-		if _, err := Parse([]byte(before + "junk" + after)); err == nil || !strings.HasPrefix(err.Error(), want) {
+		if _, err := parse([]byte(before + "junk" + after)); err == nil || !strings.HasPrefix(err.Error(), want) {
 			t.Errorf("%s: got %v, want %s", name, err, want)
 		}
-		if _, err := Parse([]byte(text + "\nextra: 1\n")); err == nil {
+		if _, err := parse([]byte(text + "\nextra: 1\n")); err == nil {
 			t.Errorf("%s: text after the list was ignored", name)
 		}
 	}
@@ -149,7 +155,7 @@ func FuzzParse(f *testing.F) {
 	f.Add(sample)
 	f.Add(sampleJSON)
 	f.Fuzz(func(t *testing.T, text string) {
-		nodes, err := Parse([]byte(text))
+		nodes, err := parse([]byte(text))
 		if (err == nil) == (len(nodes) == 0) {
 			t.Fatalf("%d nodes and error %v", len(nodes), err)
 		}
@@ -168,7 +174,7 @@ func BenchmarkParse(b *testing.B) {
 			data := []byte(texts[layout])
 			b.Run(fmt.Sprint(layout, "/", n), func(b *testing.B) {
 				for b.Loop() {
-					if _, err := Parse(data); err != nil {
+					if _, err := parse(data); err != nil {
 						b.Fatal(err)
 					}
 				}
