@@ -12,6 +12,7 @@ import (
 
 	"k3snet.io/k3snet/daemon/internal/cli/doctor"
 	"k3snet.io/k3snet/daemon/internal/status"
+	"k3snet.io/k3snet/pkg/config"
 )
 
 // errReported exits 1 with no further word.
@@ -24,7 +25,8 @@ func (o *output) String() string { return string(*o) }
 func (*output) Type() string     { return "text|json" }
 
 func (o *output) Set(text string) error {
-	if *o = output(strings.ToLower(text)); *o != "text" && *o != "json" {
+	*o = output(strings.ToLower(text))
+	if *o != "text" && *o != "json" {
 		return fmt.Errorf("there is no output format %q; choose text or json", text)
 	}
 	return nil
@@ -34,6 +36,10 @@ func (o *output) write(w io.Writer, value any, asText func(io.Writer) error) err
 	if *o != "json" {
 		return asText(w)
 	}
+	return writeJSON(w, value)
+}
+
+func writeJSON(w io.Writer, value any) error {
 	encoder := json.NewEncoder(w)
 	encoder.SetIndent("", "  ")
 	return encoder.Encode(value)
@@ -68,20 +74,13 @@ func doctorCommand() *cobra.Command {
 		Long: "Look for faults on this node, and print their cause and fix. It exits 1 if it finds one.\n" +
 			"It takes the settings of the running daemon. If that is down, give doctor the daemon's flags.\n" +
 			"With a --kubeconfig that may list NetworkPolicies, it also checks that something enforces them.",
-		Args:               cobra.ArbitraryArgs,
-		DisableFlagParsing: true,
 	}
 	format := outputFlag(cmd)
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		cfg, err := loadConfig(cmd, args)
-		if err != nil {
-			return err
-		}
+	return withConfig(cmd, func(cfg *config.Config) error {
 		report := doctor.Run(cmd.Context(), *cfg)
 		if err := format.write(cmd.OutOrStdout(), report, report.Print); err != nil || report.OK {
 			return err
 		}
 		return errReported
-	}
-	return cmd
+	})
 }

@@ -90,7 +90,8 @@ func rootCommand() *cobra.Command {
 			return
 		}
 		var b strings.Builder
-		b.WriteString("Usage: k3snet-daemon [flags]          run the pod network on this node\n       k3snet-daemon COMMAND [flags]\n\nCommands:\n")
+		b.WriteString("Usage: k3snet-daemon [flags]          run the pod network on this node\n" +
+			"       k3snet-daemon COMMAND [flags]\n\nCommands:\n")
 		for _, c := range root.Commands() {
 			if c.IsAvailableCommand() {
 				fmt.Fprintf(&b, "  %-11s %s\n", c.Name(), c.Short)
@@ -106,6 +107,19 @@ func noArgs(cmd *cobra.Command, args []string) error {
 		return usageError{fmt.Errorf("%s takes no argument, but got %q", cmd.Name(), args[0])}
 	}
 	return nil
+}
+
+// withConfig makes cmd take the daemon's flags beside its own, and call run.
+func withConfig(cmd *cobra.Command, run func(*config.Config) error) *cobra.Command {
+	cmd.Args, cmd.DisableFlagParsing = cobra.ArbitraryArgs, true
+	cmd.RunE = func(_ *cobra.Command, args []string) error {
+		cfg, err := loadConfig(cmd, args)
+		if err != nil {
+			return err
+		}
+		return run(cfg)
+	}
+	return cmd
 }
 
 // loadConfig reads the daemon's flags beside the command's own, and sets up the

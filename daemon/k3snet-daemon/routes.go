@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"io"
 	"os"
@@ -22,36 +21,28 @@ var routeFormats = map[string]func(io.Writer, []plan.NetworkRoute) error{
 }
 
 func routesCommand() *cobra.Command {
-	var format string
 	cmd := &cobra.Command{
 		Use:   "routes",
 		Short: "Print the routes that the network needs for backend external",
 		Long: "Print the routes that the network needs for backend external: each podCIDR and its node.\n" +
 			"The Nodes come from --nodes-file, or from the API with --kubeconfig or kubectl's credentials.",
-		Args:               cobra.ArbitraryArgs,
-		DisableFlagParsing: true,
-		RunE: func(cmd *cobra.Command, args []string) error {
-			cfg, err := loadConfig(cmd, args)
-			if err != nil {
-				return err
-			}
-			write := routeFormats[strings.ToLower(format)]
-			if write == nil {
-				return usageError{fmt.Errorf("there is no output format %q; choose table, json or terraform", format)}
-			}
-			nodes, err := listNodes(cmd.Context(), cfg)
-			if err != nil {
-				return err
-			}
-			routes, skipped := plan.RouteTable(cfg, nodes)
-			for _, reason := range skipped {
-				fmt.Fprintln(os.Stderr, "no route for", reason)
-			}
-			return write(cmd.OutOrStdout(), routes)
-		},
 	}
-	cmd.Flags().StringVarP(&format, "output", "o", "table", "table, json or terraform")
-	return cmd
+	format := cmd.Flags().StringP("output", "o", "table", "table, json or terraform")
+	return withConfig(cmd, func(cfg *config.Config) error {
+		write := routeFormats[strings.ToLower(*format)]
+		if write == nil {
+			return usageError{fmt.Errorf("there is no output format %q; choose table, json or terraform", *format)}
+		}
+		nodes, err := listNodes(cmd.Context(), cfg)
+		if err != nil {
+			return err
+		}
+		routes, skipped := plan.RouteTable(cfg, nodes)
+		for _, reason := range skipped {
+			fmt.Fprintln(os.Stderr, "no route for", reason)
+		}
+		return write(cmd.OutOrStdout(), routes)
+	})
 }
 
 func listNodes(ctx context.Context, cfg *config.Config) ([]*plan.Node, error) {
@@ -81,9 +72,7 @@ func routesAsTable(w io.Writer, routes []plan.NetworkRoute) error {
 }
 
 func routesAsJSON(w io.Writer, routes []plan.NetworkRoute) error {
-	encoder := json.NewEncoder(w)
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(append([]plan.NetworkRoute{}, routes...))
+	return writeJSON(w, append([]plan.NetworkRoute{}, routes...))
 }
 
 // routesAsTerraform writes a .tfvars file with a map for for_each.

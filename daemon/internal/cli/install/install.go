@@ -3,15 +3,16 @@ package install
 
 import (
 	"bytes"
+	"context"
 	"debug/buildinfo"
-	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 
-	"golang.org/x/sys/unix"
+	"k3snet.io/k3snet/internal/kernel"
+	"k3snet.io/k3snet/internal/kernel/files"
 )
 
 const (
@@ -19,104 +20,93 @@ const (
 	// containerd calls a plugin of this name for every pod, whatever the
 	// conflist says.
 	loopbackName = "loopback"
-	// One fixed name, so that killed installers cannot pile up copies.
-	pendingName = ".k3snet.new"
 
 	pluginPackage = "k3snet.io/k3snet/plugins/k3snet"
 )
 
-// Plugin copies the plugin at source into binDir, and also to `loopback`
-// unless the host has its own. It returns the files that it wrote, or would.
-// Each appears by rename: a running ADD keeps the old program, and none ever
-// starts half of one.
-func Plugin(source, binDir string, dryRun bool) ([]string, error) {
+// leftover matches the temporary files of an installer that was killed.
+var leftover = regexp.MustCompile(`^\.(k3snet\.new|(k3snet|loopback)[0-9]+)$`)
+
+// Update is what a CNI directory lacks.
+type Update struct {
+	// Files do not hold the plugin yet.
+	Files []string
+
+	binDir  string
+	program []byte
+}
+
+// Compare holds binDir against the plugin at source. That belongs there under
+// its own name, and also as `loopback` unless the host has its own.
+func Compare(source, binDir string) (Update, error) {
 	program, err := os.ReadFile(source)
 	if err != nil {
-		return nil, fmt.Errorf("read the plugin, which belongs beside k3snet-daemon: %w", err)
+		return Update{}, fmt.Errorf("read the plugin, which belongs beside k3snet-daemon: %w", err)
 	}
 	if !isPlugin(bytes.NewReader(program)) {
-		return nil, fmt.Errorf("%s is not k3snet's CNI plugin", source)
+		return Update{}, fmt.Errorf("%s is not k3snet's CNI plugin", source)
 	}
-	var stale []string
-	for _, name := range []string{pluginName, loopbackName} {
-		file := filepath.Join(binDir, name)
-		if foreign := name == loopbackName && exists(file) && !isOurs(file); !foreign && !holds(file, program) {
-			stale = append(stale, file)
+	u := Update{binDir: binDir, program: program}
+	for _, file := range places(binDir) {
+		if info, err := os.Lstat(file); err != nil || info.Mode() != 0o755 || !files.Holds(file, program) {
+			u.Files = append(u.Files, file)
 		}
 	}
-	if dryRun || stale == nil {
-		return stale, nil
+	return u, nil
+}
+
+// Write returns the files that it wrote. Each appears by rename: a running ADD
+// keeps the old program, and none ever starts half of one.
+func (u Update) Write(ctx context.Context) ([]string, error) {
+	if len(u.Files) == 0 {
+		return nil, nil
 	}
-	if err := os.MkdirAll(binDir, 0o755); err != nil {
+	if err := os.MkdirAll(u.binDir, 0o755); err != nil {
 		return nil, err
 	}
-	dir, err := os.Open(binDir)
+	unlock, err := files.Lock(ctx, u.binDir)
 	if err != nil {
 		return nil, err
 	}
-	defer func() { _ = dir.Close() }()
-	if err := unix.Flock(int(dir.Fd()), unix.LOCK_EX); err != nil {
-		return nil, fmt.Errorf("lock %s: %w", binDir, err)
-	}
-	for i, file := range stale {
-		if err := replace(file, program); err != nil {
-			return stale[:i], fmt.Errorf("install %s: %w", file, err)
+	defer unlock()
+	_ = kernel.Remove(files.Items(leftovers(u.binDir)...)) // they only take space
+	for i, file := range u.Files {
+		if err := files.WriteDurably(file, u.program, 0o755); err != nil {
+			return u.Files[:i], fmt.Errorf("install %s: %w", file, err)
 		}
 	}
-	return stale, dir.Sync()
+	return u.Files, nil
 }
 
-// Remove deletes the plugin from binDir, and `loopback` if it is a copy of any
-// version of it. It returns the files that it deleted, or would delete.
-func Remove(binDir string, dryRun bool) ([]string, error) {
-	var removed []string
-	for _, name := range []string{pluginName, loopbackName, pendingName} {
-		file := filepath.Join(binDir, name)
-		if !exists(file) || name == loopbackName && !isOurs(file) {
-			continue
+// Owned lists the plugin in binDir, and `loopback` if it is a copy of any
+// version of it.
+func Owned(binDir string) (items []kernel.Item) {
+	for _, file := range append(places(binDir), leftovers(binDir)...) {
+		if files.Exists(file) {
+			items = append(items, kernel.Item{Name: file, Remove: func() error { return files.Remove(file) }})
 		}
-		if !dryRun {
-			if err := os.Remove(file); err != nil {
-				return removed, err
-			}
+	}
+	return items
+}
+
+// places returns the paths that are the plugin's to take. A dangling link counts
+// as the host's: k3s links each plugin to a file that a container cannot see.
+func places(binDir string) []string {
+	plugin, loopback := filepath.Join(binDir, pluginName), filepath.Join(binDir, loopbackName)
+	if files.Exists(loopback) && !isOurs(loopback) {
+		return []string{plugin}
+	}
+	return []string{plugin, loopback}
+}
+
+func leftovers(binDir string) (paths []string) {
+	entries, _ := os.ReadDir(binDir)
+	for _, entry := range entries {
+		if entry.Type().IsRegular() && leftover.MatchString(entry.Name()) {
+			paths = append(paths, filepath.Join(binDir, entry.Name()))
 		}
-		removed = append(removed, file)
 	}
-	return removed, nil
-}
-
-func replace(file string, program []byte) error {
-	pending := filepath.Join(filepath.Dir(file), pendingName)
-	_ = os.Remove(pending)
-	f, err := os.OpenFile(pending, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		return err
-	}
-	_, err = f.Write(program)
-	// Closed before the rename: a file that is open for writing cannot be run.
-	if err = errors.Join(err, f.Chmod(0o755), f.Sync(), f.Close()); err == nil {
-		err = os.Rename(pending, file)
-	}
-	if err != nil {
-		_ = os.Remove(pending)
-	}
-	return err
-}
-
-// exists does not follow links: k3s links each plugin to a file that a
-// container cannot see.
-func exists(file string) bool {
-	_, err := os.Lstat(file)
-	return !errors.Is(err, fs.ErrNotExist)
-}
-
-func holds(file string, program []byte) bool {
-	info, err := os.Lstat(file)
-	if err != nil || info.Mode() != 0o755 || info.Size() != int64(len(program)) {
-		return false
-	}
-	data, err := os.ReadFile(file)
-	return err == nil && bytes.Equal(data, program)
+	return paths
 }
 
 func isOurs(file string) bool {

@@ -3,9 +3,10 @@ package install
 import (
 	"errors"
 	"fmt"
-	"os"
 
 	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/internal/kernel/files"
 )
 
 // LoadModules loads br_netfilter. The kernel loads every other module that
@@ -37,10 +38,5 @@ func LoadModules() error {
 
 func bridgeNetfilterLoaded() bool {
 	// Built into the kernel, it has the sysctls and no entry in /sys/module.
-	for _, sign := range []string{"/proc/sys/net/bridge/bridge-nf-call-iptables", "/sys/module/br_netfilter"} {
-		if _, err := os.Stat(sign); err == nil {
-			return true
-		}
-	}
-	return false
+	return files.Exists("/proc/sys/net/bridge/bridge-nf-call-iptables") || files.Exists("/sys/module/br_netfilter")
 }

@@ -22,6 +22,7 @@ import (
 	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/nodefiles"
 	"k3snet.io/k3snet/daemon/internal/rtnl"
+	"k3snet.io/k3snet/internal/kernel"
 	"k3snet.io/k3snet/pkg/config"
 	"k3snet.io/k3snet/pkg/podnet"
 )
@@ -79,7 +80,11 @@ func Run(ctx context.Context, cfg *config.Config, opts Options) (report Report, 
 	take(Acceleration(opts.DryRun))
 	if ownPods {
 		take(podnet.Remove(cfg.Bridge, opts.DryRun))
-		take(install.Remove(cfg.CNI.BinDir, opts.DryRun))
+		plugin := install.Owned(cfg.CNI.BinDir)
+		take(kernel.Names(plugin), nil)
+		if !opts.DryRun {
+			take(nil, kernel.Remove(plugin))
+		}
 	}
 	take(removeRouting(cfg, opts.DryRun))
 	take(firewall.Remove(opts.DryRun))
