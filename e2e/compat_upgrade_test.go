@@ -110,6 +110,8 @@ func upgradeUnderPods(t *testing.T, c versionCase, release *lab.Release) {
 			n1.Release = step.daemon
 			n1.RestartDaemon()
 		}
+		wantSecondDaemonRefused(n1, release)
+		wantSecondDaemonRefused(n1, today)
 		l.WaitMesh()
 		added := addLoadedPod(n1, 8082+i)
 		passing.wantWhole()
@@ -141,6 +143,17 @@ func upgradeUnderPods(t *testing.T, c versionCase, release *lab.Release) {
 		if left := l.API.GetNode(n.Name).Annotations; len(left) > 0 {
 			t.Errorf("the Node %s keeps %v", n.Name, left)
 		}
+	}
+}
+
+// wantSecondDaemonRefused starts one with no ports, so that only the node's lock can stop it.
+func wantSecondDaemonRefused(n *lab.Node, version *lab.Release) {
+	l := n.Lab
+	l.T.Helper()
+	args := []string{version.Binary(l.T, "k3snet-daemon"), l.SourceFlag(), "--health-port=0", "--metrics-port=0"}
+	second := n.Start(lab.Cmd{Args: append(args, n.Args...)})
+	if err := second.Wait(); err == nil || !strings.Contains(second.Log(), "a k3snet daemon is running") {
+		l.T.Fatalf("a second daemon was not refused: %v\n%s", err, second.Log())
 	}
 }
 
