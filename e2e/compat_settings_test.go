@@ -51,7 +51,7 @@ func (j settingsJudge) compare(env, args []string) error {
 	}
 	now, err := j.meaning(today, env, args)
 	if err != nil {
-		j.t.Errorf("%q is no longer accepted: %v", env, err)
+		j.t.Errorf("this is no longer accepted, with the variables %q: %v", env, err)
 		return nil
 	}
 	wantKeysKept(j.t, strings.Join(slices.Concat(env, args), " ")+": ", was, now)
@@ -177,11 +177,13 @@ func TestFilesOfReleaseMeanTheSame(t *testing.T) {
 	eachReleasesSettings(t, func(j settingsJudge) {
 		for _, text := range []string{
 			j.release.ReadFile(j.t, "conf/examples/net-conf.json"),
-			`{"network": "10.244.0.0/16", "SubnetLen": 25, "EnableNFTables": true, "backend": {"type": "vxlan", "vni": 7, "GBP": true, "MTU": 1400}}`,
+			`{"network": "10.244.0.0/16", "SubnetLen": 25, "EnableNFTables": true,
+			  "backend": {"type": "vxlan", "vni": 7, "GBP": true, "MTU": 1400}}`,
 			`{"EnableIPv4": false, "EnableIPv6": true, "IPv6Network": "fd00:42::/56", "Backend": {"Type": "host-gw"}}`,
 			`{"Network": "0.0.0.0/0", "Backend": {"Type": "alloc"}}`,
 			`{"Network": "10.244.0.0/16", "EnableIPv6": true, "IPv6Network": "fd00:42::/56",
-			  "Backend": {"Type": "wireguard", "ListenPort": 5000, "ListenPortV6": 5001, "Mode": "auto", "PersistentKeepaliveInterval": 15}}`,
+			  "Backend": {"Type": "wireguard", "ListenPort": 5000, "ListenPortV6": 5001, "Mode": "auto",
+			  "PersistentKeepaliveInterval": 15}}`,
 		} {
 			j.WriteFile("/etc/net-conf.json", text)
 			j.wantSame("--net-config-path=/etc/net-conf.json")
