@@ -1,0 +1,191 @@
+// Package conntrack walks the kernel's table of connections. That table is other
+// people's and may have millions of entries, so it is never held in memory.
+//
+// Requests go over the caller's netfilter socket, because closing one of their
+// own would wait for the kernel.
+package conntrack
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/internal/inet"
+	"k3snet.io/k3snet/internal/kernel"
+	"k3snet.io/k3snet/internal/kernel/nft"
+)
+
+// From linux/netfilter/nfnetlink_conntrack.h.
+const (
+	requestChange = unix.NFNL_SUBSYS_CTNETLINK<<8 | iota
+	requestGet
+	requestDelete
+
+	headerSize = 4
+
+	flowOriginal, flowReply, flowStatus, flowProtocolInfo, flowID, flowZone, flowFilter = 1, 2, 3, 4, 12, 18, 25
+
+	tupleAddresses, tupleProtocol                   = 1, 2
+	source4, destination4, source6, destination6    = 1, 2, 3, 4
+	protocolNumber, sourcePort, destinationPort     = 1, 2, 3
+	filterOriginal, byProtocolNumber                = 1, 1 << 3
+	infoTCP, tcpFlagsOfOriginal, tcpFlagsOfTheReply = 1, 4, 5
+	statusSeenReply                                 = 1 << 1
+)
+
+// Tuple is one direction of a flow. Its ports are zero if the protocol has none.
+type Tuple struct {
+	Source, Destination netip.AddrPort
+}
+
+// Flow is a tracked connection. Where Reply is not Original reversed, NAT is at work.
+type Flow struct {
+	Protocol        uint8
+	Original, Reply Tuple
+	Answered        bool
+}
+
+// Filter narrows a walk, in the kernel where it can. The zero Filter passes everything.
+type Filter struct {
+	// Families are all, if there are none.
+	Families []inet.Family
+	Protocol uint8
+}
+
+// Walk calls each for every flow, and each must not use c. Flows that come or go
+// meanwhile may be missed.
+func Walk(c *nft.Conn, filter Filter, each func(Flow)) error {
+	return walk(c, filter, func(f Flow, _ []byte) { each(f) })
+}
+
+// Delete deletes the chosen flows.
+func Delete(c *nft.Conn, filter Filter, chosen func(Flow) bool) error {
+	return change(c, filter, chosen, requestDelete)
+}
+
+// Relax has conntrack accept any window and any RST in the chosen TCP connections.
+func Relax(c *nft.Conn, chosen func(Flow) bool) error {
+	// From linux/netfilter/nf_conntrack_tcp.h. RSTs are checked while the second is set.
+	const beLiberal, maxAckSet = 0x08, 0x20
+	valueAndMask := []byte{beLiberal, beLiberal | maxAckSet}
+	info := nested(flowProtocolInfo, nested(infoTCP,
+		netlink.Attribute{Type: tcpFlagsOfOriginal, Data: valueAndMask}, netlink.Attribute{Type: tcpFlagsOfTheReply, Data: valueAndMask}))
+	return change(c, Filter{Protocol: unix.IPPROTO_TCP}, chosen, requestChange, info)
+}
+
+// change sends a request for each chosen flow, once the walk has freed the socket.
+func change(c *nft.Conn, filter Filter, chosen func(Flow) bool, kind netlink.HeaderType, more ...netlink.Attribute) error {
+	var requests []nft.Request
+	err := walk(c, filter, func(f Flow, body []byte) {
+		if chosen(f) {
+			requests = append(requests, nft.Request{Type: kind, Flags: netlink.Acknowledge, Family: nft.Family(body[0]),
+				Attributes: append(identity(body), more...)})
+		}
+	})
+	if err != nil {
+		return err
+	}
+	for _, r := range requests {
+		if err := c.Do(r, func(netlink.Message) {}); err != nil && !errors.Is(err, unix.ENOENT) {
+			return fmt.Errorf("changing a tracked connection: %w", err)
+		}
+	}
+	return nil
+}
+
+// identity copies the attributes by which the kernel finds a flow again.
+func identity(body []byte) (attributes []netlink.Attribute) {
+	for kind, value := range kernel.Attributes(body, headerSize) {
+		switch kind {
+		case flowOriginal:
+			attributes = append(attributes, netlink.Attribute{Type: kind | netlink.Nested, Data: slices.Clone(value)})
+		case flowZone, flowID:
+			attributes = append(attributes, netlink.Attribute{Type: kind, Data: slices.Clone(value)})
+		}
+	}
+	return attributes
+}
+
+func nested(kind uint16, inner ...netlink.Attribute) netlink.Attribute {
+	data, _ := netlink.MarshalAttributes(inner) // they are short
+	return netlink.Attribute{Type: kind | netlink.Nested, Data: data}
+}
+
+// requests returns the listings that together cover the filter.
+func (f Filter) requests() (requests []nft.Request) {
+	request := nft.Request{Type: requestGet, Flags: netlink.Dump}
+	if f.Protocol == 0 && len(f.Families) == 0 {
+		return []nft.Request{request}
+	}
+	if f.Protocol != 0 {
+		request.Attributes = []netlink.Attribute{
+			nested(flowOriginal, nested(tupleProtocol, netlink.Attribute{Type: protocolNumber, Data: []byte{f.Protocol}})),
+			nested(flowFilter, netlink.Attribute{Type: filterOriginal, Data: binary.NativeEndian.AppendUint32(nil, byProtocolNumber)}),
+		}
+	}
+	// The kernel filters by protocol only within one family.
+	for _, family := range inet.Families {
+		if len(f.Families) == 0 || slices.Contains(f.Families, family) {
+			request.Family = nft.FamilyOf(family)
+			requests = append(requests, request)
+		}
+	}
+	return requests
+}
+
+func walk(c *nft.Conn, filter Filter, each func(f Flow, body []byte)) error {
+	for _, request := range filter.requests() {
+		err := c.Do(request, func(m netlink.Message) {
+			f := parseFlow(m.Data)
+			// Kernels before 5.8 ignore the protocol. A deletion with no tuple would empty the table.
+			if f.Original.Source.IsValid() && (filter.Protocol == 0 || f.Protocol == filter.Protocol) {
+				each(f, m.Data)
+			}
+		})
+		if err != nil {
+			return fmt.Errorf("listing tracked connections: %w", err)
+		}
+	}
+	return nil
+}
+
+func parseFlow(body []byte) (f Flow) {
+	for kind, value := range kernel.Attributes(body, headerSize) {
+		switch {
+		case kind == flowOriginal:
+			f.Original, f.Protocol = parseTuple(value)
+		case kind == flowReply:
+			f.Reply, _ = parseTuple(value)
+		case kind == flowStatus && len(value) == 4:
+			f.Answered = binary.BigEndian.Uint32(value)&statusSeenReply != 0
+		}
+	}
+	return f
+}
+
+func parseTuple(tuple []byte) (_ Tuple, protocol uint8) {
+	var from, to netip.Addr
+	var fromPort, toPort uint16
+	for part, fields := range kernel.Attributes(tuple, 0) {
+		for kind, value := range kernel.Attributes(fields, 0) {
+			switch {
+			case part == tupleAddresses && (kind == source4 || kind == source6):
+				from, _ = netip.AddrFromSlice(value)
+			case part == tupleAddresses && (kind == destination4 || kind == destination6):
+				to, _ = netip.AddrFromSlice(value)
+			case part == tupleProtocol && kind == protocolNumber && len(value) == 1:
+				protocol = value[0]
+			case part == tupleProtocol && kind == sourcePort && len(value) == 2:
+				fromPort = binary.BigEndian.Uint16(value)
+			case part == tupleProtocol && kind == destinationPort && len(value) == 2:
+				toPort = binary.BigEndian.Uint16(value)
+			}
+		}
+	}
+	return Tuple{netip.AddrPortFrom(from, fromPort), netip.AddrPortFrom(to, toPort)}, protocol
+}
