@@ -86,7 +86,8 @@ func replace(path string, data []byte, mode fs.FileMode, commit func(*renameio.P
 	if err != nil {
 		return fmt.Errorf("writing %s: %w", path, err)
 	}
-	if _, err = pending.Write(data); err == nil {
+	_, err = pending.Write(data)
+	if err == nil {
 		err = commit(pending)
 	}
 	if err != nil {

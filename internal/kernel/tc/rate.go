@@ -13,7 +13,8 @@ import (
 	"k3snet.io/k3snet/internal/kernel/rtnl"
 )
 
-const redirectPriority = 10
+// priority is that of the redirecting filter.
+const priority = 10
 
 // Bucket is a token bucket filter. Rate is in bytes a second, the rest in bytes.
 type Bucket struct {
@@ -55,7 +56,7 @@ func Rates() (map[int]uint64, error) {
 // Redirect sends all that one link receives out through another.
 func Redirect(from, to int) error {
 	ingress := netlink.QdiscAttrs{LinkIndex: from, Handle: netlink.MakeHandle(0xffff, 0), Parent: netlink.HANDLE_INGRESS}
-	filter := netlink.FilterAttrs{LinkIndex: from, Parent: netlink.HANDLE_MIN_INGRESS, Priority: redirectPriority, Protocol: unix.ETH_P_ALL}
+	filter := netlink.FilterAttrs{LinkIndex: from, Parent: netlink.HANDLE_MIN_INGRESS, Priority: priority, Protocol: unix.ETH_P_ALL}
 	if err := netlink.QdiscAdd(&netlink.Ingress{QdiscAttrs: ingress}); errors.Is(err, unix.EEXIST) {
 		// An old filter may point to a link that is gone.
 		_ = netlink.FilterDel(&netlink.U32{FilterAttrs: filter})
