@@ -83,7 +83,8 @@ func (c *checker) inside(pod *rtnl.Conn) error {
 	}
 	c.expect(arePeers(c.port, end), "the pod's %s is not the peer of %s", name, c.port.Name)
 	c.expect(end.Up, "the pod's %s is down", name)
-	c.expect(c.want.Pod.MAC == nil || bytes.Equal(end.MAC[:], c.want.Pod.MAC), "the pod's %s has MAC %s, not %s", name, end.MAC, c.want.Pod.MAC)
+	rightMAC := c.want.Pod.MAC == nil || bytes.Equal(end.MAC[:], c.want.Pod.MAC)
+	c.expect(rightMAC, "the pod's %s has MAC %s, not %s", name, end.MAC, c.want.Pod.MAC)
 	rightMTU := c.want.Pod.MTU == 0 || end.MTU == c.want.Pod.MTU || end.MTU == c.rec.MTU
 	c.expect(rightMTU, "the pod's %s has MTU %d, not %d", name, end.MTU, c.want.Pod.MTU)
 	c.expect(end.MTU <= c.port.MTU, "the pod's %s has MTU %d, more than the MTU %d of %s", name, end.MTU, c.port.MTU, c.port.Name)

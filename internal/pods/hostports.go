@@ -68,7 +68,8 @@ func (op *operation) validateHostPorts(ports []HostPort) error {
 		for _, e := range entriesFor("", []HostPort{p}, []netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()}) {
 			key := HostPort{Protocol: e.Protocol, HostIP: e.Host.Addr(), HostPort: p.HostPort}
 			if other, seen := targets[key]; seen && other != p.ContainerPort {
-				return invalidf("host port %d/%s is given twice, for the pod's ports %d and %d", p.HostPort, p.Protocol, other, p.ContainerPort)
+				return invalidf("host port %d/%s is given twice, for the pod's ports %d and %d",
+					p.HostPort, p.Protocol, other, p.ContainerPort)
 			}
 			targets[key] = p.ContainerPort
 		}

@@ -43,7 +43,8 @@ func Repair(n Node) (repaired []string, err error) {
 		repaired = append(repaired, "hostport")
 	}
 	if !pods.HasBridgeNetfilter() {
-		errs = append(errs, fmt.Errorf("%w: run modprobe br_netfilter, or Services will fail between pods of this node", ErrNoBridgeNetfilter))
+		const advice = "run modprobe br_netfilter, or Services will fail between pods of this node"
+		errs = append(errs, fmt.Errorf("%w: %s", ErrNoBridgeNetfilter, advice))
 	}
 	return repaired, errors.Join(errs...)
 }

@@ -69,7 +69,9 @@ type Network struct {
 }
 
 func (n Network) inner() pods.Network {
-	return pods.Network{PodSettings: layout.PodSettings(n.Node), Name: n.Name, Standalone: n.Standalone, DataDir: n.DataDir, Ranges: n.Ranges}
+	return pods.Network{
+		PodSettings: layout.PodSettings(n.Node), Name: n.Name, Standalone: n.Standalone, DataDir: n.DataDir, Ranges: n.Ranges,
+	}
 }
 
 // Validate reports what is wrong with the network's settings.

@@ -26,7 +26,10 @@ const (
 
 var (
 	// ownKeys are the plugin's settings.
-	ownKeys = []string{"bridge", "mtu", "hairpinMode", "podCIDRs", "dataDir", "firewall", "hostPortAddresses", "hostPortLoopback", "bigTCP", "daemonWaitSeconds", "dns"}
+	ownKeys = []string{
+		"bridge", "mtu", "hairpinMode", "podCIDRs", "dataDir", "firewall", "hostPortAddresses", "hostPortLoopback", "bigTCP",
+		"daemonWaitSeconds", "dns",
+	}
 	// protocolKeys come from the specification or the runtime.
 	protocolKeys = []string{"cniVersion", "cniVersions", "name", "type", "capabilities", "args", "runtimeConfig", "prevResult"}
 )
@@ -56,9 +59,10 @@ func parseConfig(conf object) (config, error) {
 		}
 	)
 	errs := []error{
-		refuseUnknown(conf), conf.get("name", &name), conf.get("bridge", &bridge), conf.get("mtu", &mtu), conf.get("hairpinMode", &hairpin),
-		conf.get("podCIDRs", &cidrs), conf.get("dataDir", &dataDir), conf.get("firewall", &firewall), conf.get("hostPortAddresses", &portCIDRs),
-		conf.get("hostPortLoopback", &loopback), conf.get("bigTCP", &bigTCP), conf.get("daemonWaitSeconds", &wait), conf.get("runtimeConfig", &cfg.runtime),
+		refuseUnknown(conf), conf.get("name", &name), conf.get("bridge", &bridge), conf.get("mtu", &mtu),
+		conf.get("hairpinMode", &hairpin), conf.get("podCIDRs", &cidrs), conf.get("dataDir", &dataDir),
+		conf.get("firewall", &firewall), conf.get("hostPortAddresses", &portCIDRs), conf.get("hostPortLoopback", &loopback),
+		conf.get("bigTCP", &bigTCP), conf.get("daemonWaitSeconds", &wait), conf.get("runtimeConfig", &cfg.runtime),
 	}
 	errs = append(errs, cfg.runtime.get("ipRanges", &ipRanges))
 	invalid := func(wrong bool, format string, args ...any) bool {
@@ -68,8 +72,11 @@ func parseConfig(conf object) (config, error) {
 		return wrong
 	}
 
-	cfg.Node = podnet.Node{Bridge: string(bridge), MTU: int(min(mtu, 1<<30)), HairpinMode: strings.ToLower(string(hairpin)), PodCIDRs: prefixes(cidrs),
-		Firewall: strings.ToLower(string(firewall)), HostPortCIDRs: prefixes(portCIDRs), HostPortLoopback: bool(loopback), BigTCP: bool(bigTCP)}
+	cfg.Node = podnet.Node{
+		Bridge: string(bridge), MTU: int(min(mtu, 1<<30)), PodCIDRs: prefixes(cidrs), BigTCP: bool(bigTCP),
+		HairpinMode: strings.ToLower(string(hairpin)), Firewall: strings.ToLower(string(firewall)),
+		HostPortCIDRs: prefixes(portCIDRs), HostPortLoopback: bool(loopback),
+	}
 	if !invalid(!isIdentifier(string(name)), "the network's name %.80q %s", name, identifierRule) {
 		cfg.Name = string(name)
 	}
@@ -78,7 +85,10 @@ func parseConfig(conf object) (config, error) {
 	}
 	for _, set := range ipRanges {
 		for _, r := range set {
-			cfg.Ranges = append(cfg.Ranges, podnet.Range{Subnet: netip.Prefix(r.Subnet), First: netip.Addr(r.RangeStart), Last: netip.Addr(r.RangeEnd), Gateway: netip.Addr(r.Gateway)})
+			cfg.Ranges = append(cfg.Ranges, podnet.Range{
+				Subnet: netip.Prefix(r.Subnet), Gateway: netip.Addr(r.Gateway),
+				First: netip.Addr(r.RangeStart), Last: netip.Addr(r.RangeEnd),
+			})
 		}
 	}
 	cfg.Standalone = len(cfg.PodCIDRs)+len(cfg.Ranges) > 0
@@ -87,7 +97,8 @@ func parseConfig(conf object) (config, error) {
 	invalid(cidrs != nil && !cfg.Standalone, "podCIDRs is empty: list a range, or leave the key out to use the daemon's")
 	invalid(portCIDRs != nil && len(portCIDRs) == 0, "hostPortAddresses is empty: list a range, or leave the key out for all addresses")
 	invalid(len(portCIDRs) > maxHostPortRanges, "hostPortAddresses has more than the limit of %d ranges", maxHostPortRanges)
-	for key, set := range map[string]bool{"bridge": bridge != "", "mtu": mtu != 0, "hairpinMode": hairpin != "", "firewall": firewall != "",
+	for key, set := range map[string]bool{"bridge": bridge != "", "mtu": mtu != 0, "hairpinMode": hairpin != "",
+		"firewall":          firewall != "",
 		"hostPortAddresses": portCIDRs != nil, "hostPortLoopback": conf.has("hostPortLoopback"), "bigTCP": conf.has("bigTCP")} {
 		if set {
 			cfg.given = append(cfg.given, key)
@@ -110,10 +121,12 @@ func refuseUnknown(conf object) error {
 			// Some runtimes add an empty one.
 			var ipam object
 			if conf.get("ipam", &ipam) != nil || len(ipam) > 0 {
-				return failf(types.ErrUnsupportedField, "unsupported key \"ipam\" with value %.80s: k3snet manages addresses itself, so give podCIDRs instead", m.value)
+				return failf(types.ErrUnsupportedField,
+					"unsupported key \"ipam\" with value %.80s: k3snet manages addresses itself, so give podCIDRs instead", m.value)
 			}
 		default:
-			return failf(types.ErrUnsupportedField, "unsupported key %.40q with value %.80s: the keys are %s", m.key, m.value, strings.Join(ownKeys, ", "))
+			return failf(types.ErrUnsupportedField, "unsupported key %.40q with value %.80s: the keys are %s",
+				m.key, m.value, strings.Join(ownKeys, ", "))
 		}
 	}
 	return nil
@@ -136,7 +149,8 @@ func (cfg config) network(wait time.Duration) (podnet.Network, error) {
 		}
 		reason := cmp.Or(node.Reason, "it has not said why")
 		if errors.Is(err, fs.ErrNotExist) {
-			reason = "it has not run since the node started (there is no /run/k3snet/node.json); look at its log, or give the plugin podCIDRs to do without it"
+			reason = "it has not run since the node started (there is no /run/k3snet/node.json); " +
+				"look at its log, or give the plugin podCIDRs to do without it"
 		} else if err != nil {
 			reason = err.Error()
 		}
@@ -152,7 +166,8 @@ func (cfg config) standalone() (podnet.Network, error) {
 	// A bridge has one gateway and one mode, and the daemon would put its own back.
 	if err == nil && node.Bridge == cmp.Or(n.Bridge, "cni0") && len(node.PodCIDRs) > 0 {
 		if !cfg.hasRanges(node.PodCIDRs) {
-			return n, failf(types.ErrInvalidNetworkConfig, "k3snet-daemon uses the bridge %s for %v: give this network a \"bridge\" of its own", node.Bridge, node.PodCIDRs)
+			return n, failf(types.ErrInvalidNetworkConfig,
+				"k3snet-daemon uses the bridge %s for %v: give this network a \"bridge\" of its own", node.Bridge, node.PodCIDRs)
 		}
 		n.MTU, n.HairpinMode, n.BigTCP = cmp.Or(n.MTU, node.MTU), node.HairpinMode, node.BigTCP
 	}
@@ -163,7 +178,8 @@ func (cfg config) standalone() (podnet.Network, error) {
 		}
 		return n, nil
 	}
-	n.Firewall, n.HostPortCIDRs, n.HostPortLoopback, n.PrimaryAddresses = node.Firewall, node.HostPortCIDRs, node.HostPortLoopback, node.PrimaryAddresses
+	n.Firewall, n.PrimaryAddresses = node.Firewall, node.PrimaryAddresses
+	n.HostPortCIDRs, n.HostPortLoopback = node.HostPortCIDRs, node.HostPortLoopback
 	return n, cfg.agrees(n.Node)
 }
 
@@ -174,7 +190,8 @@ func (cfg config) hasRanges(want []netip.Prefix) bool {
 		have = nil
 	}
 	for _, r := range cfg.Ranges {
-		if have = append(have, r.Subnet); r.Gateway.IsValid() && r.Gateway != r.Subnet.Addr().Next() {
+		have = append(have, r.Subnet)
+		if r.Gateway.IsValid() && r.Gateway != r.Subnet.Addr().Next() {
 			return false
 		}
 	}
@@ -188,7 +205,8 @@ func (cfg config) merge(node podnet.Node) (podnet.Network, error) {
 		n.MTU = cfg.MTU
 	}
 	if cfg.DataDir != "" {
-		return n, failf(types.ErrInvalidNetworkConfig, "dataDir needs podCIDRs: the leases of the daemon's ranges are always in /var/lib/cni/networks/cbr0")
+		return n, failf(types.ErrInvalidNetworkConfig,
+			"dataDir needs podCIDRs: the leases of the daemon's ranges are always in /var/lib/cni/networks/cbr0")
 	}
 	return n, cfg.agrees(n.Node)
 }
@@ -202,7 +220,9 @@ func (cfg config) agrees(node podnet.Node) error {
 	ours, theirs := settings(cfg.Node), settings(node)
 	for _, key := range cfg.given {
 		if fmt.Sprint(ours[key]) != fmt.Sprint(theirs[key]) {
-			return failf(types.ErrInvalidNetworkConfig, "%s is %v in the conflist but %v in k3snet-daemon: leave it out of the conflist, and set it in the daemon", key, ours[key], theirs[key])
+			return failf(types.ErrInvalidNetworkConfig,
+				"%s is %v in the conflist but %v in k3snet-daemon: leave it out of the conflist, and set it in the daemon",
+				key, ours[key], theirs[key])
 		}
 	}
 	return nil
@@ -222,7 +242,8 @@ func (c *call) request(cfg config) (podnet.Request, error) {
 			HostIP                  address
 		}
 	)
-	if err := cmp.Or(c.conf.get("args", &args), args.get("cni", &cniArgs), cniArgs.get("ips", &argIPs), cniArgs.get("mac", &argMAC), cfg.runtime.get("ips", &ips),
+	if err := cmp.Or(c.conf.get("args", &args), args.get("cni", &cniArgs),
+		cniArgs.get("ips", &argIPs), cniArgs.get("mac", &argMAC), cfg.runtime.get("ips", &ips),
 		cfg.runtime.get("mac", &mac), cfg.runtime.get("bandwidth", &bandwidth), cfg.runtime.get("portMappings", &mappings)); err != nil {
 		return req, err
 	}
@@ -232,7 +253,8 @@ func (c *call) request(cfg config) (podnet.Request, error) {
 		if !ok && strings.TrimSpace(pair) != "" {
 			return req, failf(types.ErrInvalidEnvironmentVariables, "CNI_ARGS: %.60q is not KEY=VALUE", pair)
 		}
-		switch value = strings.TrimSpace(value); strings.TrimSpace(key) {
+		value = strings.TrimSpace(value)
+		switch strings.TrimSpace(key) {
 		case "K8S_POD_NAMESPACE":
 			req.Namespace = value
 		case "K8S_POD_NAME":
@@ -251,14 +273,16 @@ func (c *call) request(cfg config) (podnet.Request, error) {
 	}
 	for _, a := range ips {
 		if a := netip.Addr(a); a.IsValid() && !slices.Contains(req.Addresses, a) {
-			if req.Addresses = append(req.Addresses, a); len(req.Addresses) > 2 {
+			req.Addresses = append(req.Addresses, a)
+			if len(req.Addresses) > 2 {
 				return req, failf(types.ErrInvalidNetworkConfig, "more than two addresses are requested: a pod gets one of each family")
 			}
 		}
 	}
 	if mac != "" {
 		var err error
-		if req.MAC, err = net.ParseMAC(string(mac)); err != nil {
+		req.MAC, err = net.ParseMAC(string(mac))
+		if err != nil {
 			return req, failf(types.ErrInvalidNetworkConfig, "mac: %.40q is not a MAC address", mac)
 		}
 	}
@@ -266,7 +290,8 @@ func (c *call) request(cfg config) (podnet.Request, error) {
 		EgressRate: uint64(bandwidth.EgressRate), EgressBurst: uint64(bandwidth.EgressBurst)}
 	for _, m := range mappings {
 		if min(m.HostPort, m.ContainerPort) == 0 || max(m.HostPort, m.ContainerPort) > 65535 {
-			return req, failf(types.ErrInvalidNetworkConfig, "portMappings: hostPort %d and containerPort %d must be between 1 and 65535", m.HostPort, m.ContainerPort)
+			return req, failf(types.ErrInvalidNetworkConfig,
+				"portMappings: hostPort %d and containerPort %d must be between 1 and 65535", m.HostPort, m.ContainerPort)
 		}
 		req.HostPorts = append(req.HostPorts, podnet.HostPort{Protocol: cmp.Or(strings.ToLower(string(m.Protocol)), "tcp"),
 			HostIP: netip.Addr(m.HostIP), HostPort: uint16(m.HostPort), ContainerPort: uint16(m.ContainerPort)})

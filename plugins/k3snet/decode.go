@@ -34,7 +34,8 @@ func readConf(stdin io.Reader) (object, error) {
 		return nil, failf(types.ErrIOFailure, "read the configuration: %v", err)
 	}
 	var conf object
-	if data, err = textfile.Clean(data, maxConf); err == nil {
+	data, err = textfile.Clean(data, maxConf)
+	if err == nil {
 		err = json.Unmarshal(data, &conf)
 	}
 	if syntax := (*json.SyntaxError)(nil); errors.As(err, &syntax) {
@@ -145,9 +146,10 @@ type flag bool
 
 func (f *flag) UnmarshalJSON(data []byte) error {
 	s := strings.ToLower(scalar(data))
-	if *f = s == "true"; s != "true" && s != "false" {
+	if s != "true" && s != "false" {
 		return fmt.Errorf("%.40s is not true or false", data)
 	}
+	*f = s == "true"
 	return nil
 }
 

@@ -65,7 +65,8 @@ func main() { os.Exit(run(os.Args, os.Getenv, os.Stdin, os.Stdout, os.Stderr)) }
 func run(args []string, getenv func(string) string, stdin io.Reader, stdout, stderr io.Writer) int {
 	c := &call{getenv: getenv, stderr: stderr, version: versions[len(versions)-1]}
 	if getenv("CNI_COMMAND") == "" && getenv("CNI_CONTAINERID") == "" {
-		_, _ = fmt.Fprintf(stderr, "k3snet is a CNI plugin: a container runtime runs it, with CNI_COMMAND set.\nCNI versions: %s\n", strings.Join(versions, ", "))
+		_, _ = fmt.Fprintf(stderr, "k3snet is a CNI plugin: a container runtime runs it, with CNI_COMMAND set.\nCNI versions: %s\n",
+			strings.Join(versions, ", "))
 		return 0
 	}
 	output, err := c.dispatch(len(args) > 0 && filepath.Base(args[0]) == "loopback", stdin)
@@ -94,7 +95,8 @@ func (c *call) dispatch(loopback bool, stdin io.Reader) (any, error) {
 		return nil, failf(types.ErrInvalidEnvironmentVariables, "CNI_COMMAND %.20q is not ADD, DEL, CHECK, GC, STATUS or VERSION", command)
 	}
 	var err error
-	if c.conf, err = readConf(stdin); err != nil {
+	c.conf, err = readConf(stdin)
+	if err != nil {
 		return nil, err
 	}
 	var version, kind text
@@ -104,7 +106,8 @@ func (c *call) dispatch(loopback bool, stdin io.Reader) (any, error) {
 	if !slices.Contains(versions, string(version)) {
 		return nil, failf(types.ErrIncompatibleCNIVersion, "cniVersion %.20q is not one of %s", version, strings.Join(versions, ", "))
 	}
-	if c.version = string(version); !c.atLeast(v.since) {
+	c.version = string(version)
+	if !c.atLeast(v.since) {
 		return nil, failf(types.ErrIncompatibleCNIVersion, "%s needs cniVersion %s or later, not %s", command, v.since, version)
 	}
 	if err := c.checkEnvironment(v.needs); err != nil {
@@ -129,9 +132,9 @@ func (c *call) checkEnvironment(needs []string) error {
 		return nil
 	case !isIdentifier(a.ContainerID):
 		return failf(types.ErrInvalidEnvironmentVariables, "CNI_CONTAINERID %.80q %s", a.ContainerID, identifierRule)
-	case len(a.IfName) > 15 || slices.Contains([]string{".", "..", "all", "default"}, a.IfName) ||
-		strings.ContainsFunc(a.IfName, func(r rune) bool { return r <= ' ' || r > '~' || strings.ContainsRune("/:%", r) }):
-		return failf(types.ErrInvalidEnvironmentVariables, "CNI_IFNAME %.40q is not a link name: use at most 15 ASCII characters, with no space, '/', ':' or '%%'", a.IfName)
+	case !isLinkName(a.IfName):
+		return failf(types.ErrInvalidEnvironmentVariables,
+			"CNI_IFNAME %.40q is not a link name: use at most 15 ASCII characters, with no space, '/', ':' or '%%'", a.IfName)
 	}
 	return nil
 }
@@ -151,6 +154,12 @@ func isIdentifier(s string) bool {
 		}
 	}
 	return s != "" && len(s) <= 200
+}
+
+func isLinkName(s string) bool {
+	reserved := slices.Contains([]string{".", "..", "all", "default"}, s)
+	forbidden := func(r rune) bool { return r <= ' ' || r > '~' || strings.ContainsRune("/:%", r) }
+	return len(s) <= 15 && !reserved && !strings.ContainsFunc(s, forbidden)
 }
 
 func failf(code uint, format string, args ...any) error {

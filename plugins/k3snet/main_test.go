@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"os/exec"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 	"unicode/utf16"
@@ -112,6 +113,7 @@ func TestErrors(t *testing.T) {
 		{with(`"mtu"`, `"ipMasq": true, "mtu"`), "", 2, `"ipMasq" with value true`},
 		{with(`"mtu"`, `"ipam": {"type": "host-local"}, "mtu"`), "", 2, "give podCIDRs"},
 		{with(`"mtu"`, `"MTU": 9000, "mtu"`), "", 7, "given twice"},
+		{with(`"mtu"`, `"prevResult": {"ips": [null]}, "mtu"`), "", 7, "prevResult"},
 		{with("cbr0", "../etc"), "", 7, "name"},
 		{with("cni0", "a b"), "", 7, "bridge"},
 		{with("1450", "14.5"), "", 7, "whole number"},
@@ -155,18 +157,22 @@ func TestVersion(t *testing.T) {
 // The CNI library must read each version's result, and write the same back.
 func TestResultsAreTheLibrarys(t *testing.T) {
 	for _, version := range versions {
-		c, r := &call{version: version}, &result{CNIVersion: version}
+		c, r := &call{version: version}, &result{}
 		c.addInterface(r, podnet.Interface{Name: "eth0", MAC: []byte{2, 0, 0, 0, 0, 1}, MTU: 1450}, "/run/netns/p")
-		c.addAddress(r, podnet.Address{Prefix: netip.MustParsePrefix("fd00::2/64"), Gateway: netip.MustParseAddr("fd00::1")})
-		data, _ := json.Marshal(r)
+		address := podnet.Address{Prefix: netip.MustParsePrefix("fd00::2/64"), Gateway: netip.MustParseAddr("fd00::1")}
+		r.addAddress(address)
+		out, _ := r.as(version)
+		data, _ := json.Marshal(out)
 		theirs, err := create.Create(version, data)
 		if err != nil {
 			t.Fatalf("%s: %v", version, err)
 		}
 		again, _ := json.Marshal(theirs)
-		back := &result{}
-		err = json.Unmarshal(again, back)
-		if back.DNS = nil; err != nil || !reflect.DeepEqual(back, r) || (r.IPs[0].Version == "6") != (version < "1") {
+		c.conf = object{{"prevResult", again}}
+		back, err := c.previous()
+		hasFamily, hasMTU := bytes.Contains(data, []byte(`"version":"6"`)), bytes.Contains(data, []byte(`"mtu":1450`))
+		if err != nil || !bytes.Equal(data, again) || !slices.Equal(back.about("eth0").Addresses, []podnet.Address{address}) ||
+			hasFamily != (version < "1") || hasMTU != (version == "1.1.0") {
 			t.Errorf("%s: %s came back as %s, %v", version, data, again, err)
 		}
 	}

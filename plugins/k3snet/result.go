@@ -1,73 +1,53 @@
 package main
 
 import (
-	"encoding/json"
 	"net"
 	"net/netip"
+	"slices"
+
+	"github.com/containernetworking/cni/pkg/types"
+	current "github.com/containernetworking/cni/pkg/types/100"
 
 	"k3snet.io/k3snet/pkg/podnet"
 )
 
-// result is the result of an ADD. From 0.3.0 to 1.1.0 the format differs only in
-// which fields are there.
-type result struct {
-	CNIVersion string            `json:"cniVersion"`
-	Interfaces []resultInterface `json:"interfaces,omitempty"`
-	IPs        []resultIP        `json:"ips,omitempty"`
-	Routes     []resultRoute     `json:"routes,omitempty"`
-	DNS        json.RawMessage   `json:"dns,omitempty"`
-}
-
-type resultInterface struct {
-	Name       string `json:"name"`
-	MAC        string `json:"mac,omitempty"`
-	MTU        int    `json:"mtu,omitempty"`
-	Sandbox    string `json:"sandbox,omitempty"`
-	SocketPath string `json:"socketPath,omitempty"`
-	PCIID      string `json:"pciID,omitempty"`
-}
-
-type resultIP struct {
-	Version   string       `json:"version,omitempty"`
-	Interface *int         `json:"interface,omitempty"`
-	Address   netip.Prefix `json:"address"`
-	Gateway   netip.Addr   `json:"gateway,omitzero"`
-}
-
-type resultRoute struct {
-	Dst      netip.Prefix `json:"dst"`
-	GW       netip.Addr   `json:"gw,omitzero"`
-	MTU      int          `json:"mtu,omitempty"`
-	AdvMSS   int          `json:"advmss,omitempty"`
-	Priority int64        `json:"priority,omitempty"`
-	Table    *int64       `json:"table,omitempty"`
-	Scope    *int         `json:"scope,omitempty"`
-}
+// result is the result of an ADD in the newest format. From 0.3.0 on the formats
+// differ only in which fields are there, so it reads them all.
+type result struct{ current.Result }
 
 // previous returns the result of the chain so far, which may be empty.
 func (c *call) previous() (*result, error) {
 	r := &result{}
-	err := c.conf.get("prevResult", r)
-	r.CNIVersion = c.version
-	return r, err
+	if err := c.conf.get("prevResult", &r.Result); err != nil {
+		return nil, err
+	}
+	if slices.Contains(r.Interfaces, nil) || slices.Contains(r.IPs, nil) || slices.Contains(r.Routes, nil) {
+		return nil, failf(types.ErrInvalidNetworkConfig, "prevResult: null does not belong in its lists")
+	}
+	return r, nil
+}
+
+// as converts the result to a version of the specification.
+func (r *result) as(version string) (types.Result, error) {
+	r.CNIVersion = current.ImplementedSpecVersion
+	return r.GetAsVersion(version)
 }
 
 func (c *call) addInterface(r *result, i podnet.Interface, sandbox string) {
 	if !c.atLeast("1.1.0") {
-		i.MTU = 0
+		i.MTU = 0 // the library would keep it in 1.0.0
 	}
-	r.Interfaces = append(r.Interfaces, resultInterface{Name: i.Name, MAC: i.MAC.String(), MTU: i.MTU, Sandbox: sandbox})
+	r.Interfaces = append(r.Interfaces, &current.Interface{Name: i.Name, Mac: i.MAC.String(), Mtu: i.MTU, Sandbox: sandbox})
 }
 
 // addAddress adds an address of the last interface.
-func (c *call) addAddress(r *result, a podnet.Address) {
-	ip := resultIP{Interface: new(len(r.Interfaces) - 1), Address: a.Prefix, Gateway: a.Gateway}
-	if !c.atLeast("1.0.0") {
-		if ip.Version = "6"; a.Prefix.Addr().Is4() {
-			ip.Version = "4"
-		}
-	}
-	r.IPs = append(r.IPs, ip)
+func (r *result) addAddress(a podnet.Address) {
+	last := len(r.Interfaces) - 1
+	r.IPs = append(r.IPs, &current.IPConfig{Interface: &last, Address: ipNetOf(a.Prefix), Gateway: a.Gateway.AsSlice()})
+}
+
+func (r *result) addRoute(route podnet.Route) {
+	r.Routes = append(r.Routes, &types.Route{Dst: ipNetOf(route.To), GW: route.Via.AsSlice()})
 }
 
 // about picks out what the result says of one interface in the pod.
@@ -76,19 +56,33 @@ func (r *result) about(ifName string) (want podnet.Result) {
 		if i.Name != ifName || i.Sandbox == "" {
 			continue
 		}
-		want.Pod.MTU = i.MTU
-		want.Pod.MAC, _ = net.ParseMAC(i.MAC)
+		want.Pod.MTU = i.Mtu
+		want.Pod.MAC, _ = net.ParseMAC(i.Mac)
 		for _, ip := range r.IPs {
 			if ip.Interface == nil || *ip.Interface != index {
 				continue
 			}
-			want.Addresses = append(want.Addresses, podnet.Address{Prefix: ip.Address, Gateway: ip.Gateway})
+			want.Addresses = append(want.Addresses, podnet.Address{Prefix: prefixOf(ip.Address), Gateway: addrOf(ip.Gateway)})
 			for _, route := range r.Routes {
-				if route.GW.IsValid() && route.GW == ip.Gateway {
-					want.Routes = append(want.Routes, podnet.Route{To: route.Dst.Masked(), Via: route.GW})
+				if route.GW != nil && route.GW.Equal(ip.Gateway) {
+					want.Routes = append(want.Routes, podnet.Route{To: prefixOf(route.Dst).Masked(), Via: addrOf(route.GW)})
 				}
 			}
 		}
 	}
 	return want
+}
+
+func ipNetOf(p netip.Prefix) net.IPNet {
+	return net.IPNet{IP: p.Addr().AsSlice(), Mask: net.CIDRMask(p.Bits(), p.Addr().BitLen())}
+}
+
+func prefixOf(n net.IPNet) netip.Prefix {
+	bits, _ := n.Mask.Size()
+	return netip.PrefixFrom(addrOf(n.IP), bits)
+}
+
+func addrOf(ip net.IP) netip.Addr {
+	a, _ := netip.AddrFromSlice(ip)
+	return a.Unmap()
 }

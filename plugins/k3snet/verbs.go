@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
@@ -16,10 +15,12 @@ import (
 
 // parse reads all that ADD and CHECK are given.
 func (c *call) parse() (cfg config, req podnet.Request, previous *result, err error) {
-	if cfg, err = parseConfig(c.conf); err != nil {
+	cfg, err = parseConfig(c.conf)
+	if err != nil {
 		return cfg, req, nil, err
 	}
-	if req, err = c.request(cfg); err != nil {
+	req, err = c.request(cfg)
+	if err != nil {
 		return cfg, req, nil, err
 	}
 	previous, err = c.previous()
@@ -43,9 +44,7 @@ func add(c *call) (any, error) {
 	if err := c.conf.get("dns", &dns); err != nil {
 		return nil, err
 	} else if !dns.IsEmpty() {
-		if out.DNS, err = json.Marshal(dns); err != nil {
-			return nil, err
-		}
+		out.DNS = dns
 	}
 	network, err := cfg.network(cfg.wait)
 	if err != nil {
@@ -59,17 +58,18 @@ func add(c *call) (any, error) {
 	c.addInterface(out, made.Host, "")
 	c.addInterface(out, made.Pod, req.NetNS)
 	for _, a := range made.Addresses {
-		c.addAddress(out, a)
+		out.addAddress(a)
 	}
 	for _, r := range made.Routes {
-		out.Routes = append(out.Routes, resultRoute{Dst: r.To, GW: r.Via})
+		out.addRoute(r)
 	}
 	for _, p := range req.HostPorts {
-		if p.HostIP.IsValid() && !slices.ContainsFunc(made.Addresses, func(a podnet.Address) bool { return a.Gateway.Is4() == p.HostIP.Is4() }) {
+		sameFamily := func(a podnet.Address) bool { return a.Gateway.Is4() == p.HostIP.Is4() }
+		if p.HostIP.IsValid() && !slices.ContainsFunc(made.Addresses, sameFamily) {
 			_, _ = fmt.Fprintf(c.stderr, "k3snet: host port %s is left out: the pod has no address of that family\n", p)
 		}
 	}
-	return out, nil
+	return out.as(c.version)
 }
 
 // anyNetwork is for the verbs that clean up, which no fault in the settings and
@@ -161,14 +161,17 @@ func addLoopback(c *call) (any, error) {
 	}
 	// Later in a chain, lo would pass for the pod's address.
 	if len(out.Interfaces)+len(out.IPs) > 0 {
-		return out, nil
+		return out.as(c.version)
 	}
 	_, addresses, err := podnet.Loopback(netns)
+	if err != nil {
+		return nil, err
+	}
 	c.addInterface(out, podnet.Interface{Name: "lo", MAC: make(net.HardwareAddr, 6)}, netns)
 	for _, a := range addresses {
-		c.addAddress(out, podnet.Address{Prefix: a})
+		out.addAddress(podnet.Address{Prefix: a})
 	}
-	return out, err
+	return out.as(c.version)
 }
 
 func delLoopback(c *call) (any, error) {

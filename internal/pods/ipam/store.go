@@ -141,7 +141,8 @@ func (s *Store) Next(set int, r Range, owner Owner) (netip.Addr, error) {
 				return netip.Addr{}, err
 			}
 		}
-		if a = r.after(a); a == start {
+		a = r.after(a)
+		if a == start {
 			return netip.Addr{}, fmt.Errorf("%w in %s: all %d are held by pods", ErrExhausted, r.Subnet, r.Size())
 		}
 	}
