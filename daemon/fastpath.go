@@ -13,9 +13,9 @@ import (
 
 	"k3snet.io/k3snet/daemon/internal/dataplane/speed/bigtcp"
 	"k3snet.io/k3snet/daemon/internal/dataplane/speed/fastpath"
-	"k3snet.io/k3snet/daemon/internal/nodefiles"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/status"
+	"k3snet.io/k3snet/internal/kernel"
 )
 
 const (
@@ -54,10 +54,11 @@ func (d *daemon) accelerate(ctx context.Context) {
 		}
 	}()
 	if cfg.FastPath || cfg.BigTCP {
-		if err := fastpath.Watch(ctx, a.poke); err != nil {
-			d.report(status.FastPath, err, degraded, slowAdvice)
-			return
-		}
+		d.tasks.Go(func() {
+			if err := fastpath.Watch(ctx, a.poke); err != nil {
+				d.report(status.FastPath, err, degraded, slowAdvice)
+			}
+		})
 	}
 	poll := time.NewTicker(pollEvery)
 	defer poll.Stop()
@@ -91,9 +92,9 @@ func (d *daemon) accelerate(ctx context.Context) {
 				return
 			}
 		case a.open.Load() == nil && time.Now().After(nextLoad):
-			f, refused := fastpath.Open(nodefiles.RunDir)
+			f, refused := fastpath.Open()
 			if a.open.Store(f); refused != nil {
-				d.report(status.FastPath, errors.Join(refused, fastpath.Remove(nodefiles.RunDir)), degraded, slowAdvice)
+				d.report(status.FastPath, errors.Join(refused, kernel.Remove(fastpath.Owned())), degraded, slowAdvice)
 				nextLoad, loadDelay = time.Now().Add(loadDelay), min(4*loadDelay, lastLoadRetry)
 			}
 		}
@@ -124,8 +125,8 @@ func (d *daemon) decelerate() {
 	if f := d.accelerator.open.Swap(nil); f != nil {
 		err = f.Close()
 	}
-	d.reportLeftover(status.FastPath, errors.Join(err, fastpath.Remove(nodefiles.RunDir)))
-	_, err = bigtcp.Apply(nodefiles.RunDir, nil)
+	d.reportLeftover(status.FastPath, errors.Join(err, kernel.Remove(fastpath.Owned())))
+	err = kernel.Remove(bigtcp.Owned())
 	d.reportLeftover(status.BigTCP, err)
 }
 
@@ -138,14 +139,14 @@ func (d *daemon) reportLeftover(name string, err error) {
 }
 
 func (d *daemon) removeFastPath() error {
-	err := fastpath.Remove(nodefiles.RunDir)
+	err := kernel.Remove(fastpath.Owned())
 	d.reportLeftover(status.FastPath, err)
 	return err
 }
 
 func (d *daemon) applyBigTCP(s *snapshot) error {
 	if !d.cfg.BigTCP {
-		_, err := bigtcp.Apply(nodefiles.RunDir, nil)
+		err := kernel.Remove(bigtcp.Owned())
 		d.reportLeftover(status.BigTCP, err)
 		return err
 	}
@@ -153,7 +154,7 @@ func (d *daemon) applyBigTCP(s *snapshot) error {
 	for _, t := range d.vxlanTunnels(s) {
 		links = append(links, t.Index)
 	}
-	unable, err := bigtcp.Apply(nodefiles.RunDir, links)
+	unable, err := bigtcp.Apply(links)
 	fault := err
 	if len(unable) > 0 {
 		fault = fmt.Errorf("segments over 64 KiB cannot pass %s", strings.Join(unable, ", "))
@@ -212,6 +213,6 @@ func (a *accelerator) status() *status.FastPathStatus {
 	return &status.FastPathStatus{
 		Pods: result.Pods, ShapedPods: result.Shaped, Limits: result.Limits,
 		Packets:      map[string]uint64{"local": c.Local, "vxlan": c.VXLAN, "direct": c.Direct},
-		Encapsulated: c.Encapsulated, Decapsulated: c.Decapsulated, Leases: c.Leases,
+		Encapsulated: c.Encapsulated, Decapsulated: c.Decapsulated, Leases: c.Permits,
 	}
 }

@@ -209,7 +209,7 @@ func TestFastPath(t *testing.T) {
 }
 
 // wantRevoked keeps a flow running, and wants no answer to what it sends after
-// the last lease must have ended.
+// the last permit must have ended.
 func wantRevoked(l *lab.Lab, flow *udpFlow, what string) {
 	l.T.Helper()
 	for end := time.Now().Add(1100 * time.Millisecond); time.Now().Before(end); time.Sleep(5 * time.Millisecond) {
@@ -260,7 +260,7 @@ func TestFastPathObeysNetfilter(t *testing.T) {
 	wantRevoked(l, flow, "conntrack was flushed")
 }
 
-// A lease serves the flow that earned it, not whoever copies its addresses.
+// A permit serves the flow that earned it, not whoever copies its addresses.
 func TestFastPathLeaseCannotBeBorrowed(t *testing.T) {
 	t.Parallel()
 	l, a, b := fastLab(t, lab.Options{})
@@ -297,7 +297,7 @@ func TestFastPathLeaseCannotBeBorrowed(t *testing.T) {
 	fastCarries(n2, 40, fastTrips(flow.trip), "decapsulated_total")
 	for _, from := range []*lab.Host{stranger, neighbour.Host} {
 		if arrive(from) {
-			t.Errorf("the packets of %s passed on another's lease", from.Name)
+			t.Errorf("the packets of %s passed on another's permit", from.Name)
 		}
 	}
 

@@ -104,17 +104,11 @@ func Run(ctx context.Context, cfg *config.Config, opts Options) (report Report, 
 
 // Acceleration undoes the fast path and BIG TCP.
 func Acceleration(dryRun bool) (removed []string, err error) {
-	if fastpath.Installed(nodefiles.RunDir) {
-		removed = append(removed, "the fast path and its conntrack settings")
+	items := append(fastpath.Owned(), bigtcp.Owned()...)
+	if !dryRun {
+		err = kernel.Remove(items)
 	}
-	if bigtcp.Installed(nodefiles.RunDir) {
-		removed = append(removed, "BIG TCP's limits on the uplink")
-	}
-	if dryRun {
-		return removed, nil
-	}
-	_, err = bigtcp.Apply(nodefiles.RunDir, nil)
-	return removed, errors.Join(err, fastpath.Remove(nodefiles.RunDir))
+	return kernel.Names(items), err
 }
 
 func removeRouting(cfg *config.Config, dryRun bool) ([]string, error) {

@@ -4,21 +4,19 @@ package bigtcp
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
-	"io/fs"
-	"os"
-	"path/filepath"
 	"slices"
 
-	"github.com/google/renameio/v2"
-	"github.com/vishvananda/netlink"
+	"k3snet.io/k3snet/internal/kernel"
+	"k3snet.io/k3snet/internal/kernel/files"
+	"k3snet.io/k3snet/internal/kernel/rtnl"
+	"k3snet.io/k3snet/internal/layout"
 )
 
 // size is what the plugin gives the pods.
 const size = 192 << 10
 
-const savedName = "big-tcp.json"
+const savedPath = layout.RunDir + "/big-tcp.json"
 
 // limits are a link's GSO and GRO sizes for IPv6, then those for IPv4.
 type limits [4]uint32
@@ -30,104 +28,102 @@ type saved struct {
 }
 
 // Apply raises the limits of the links with these indexes, and restores those
-// of any other that it once raised; with no links it undoes everything. dir,
-// which a reboot must empty, keeps what was found. It returns the names of the
-// links that cannot take large segments.
-func Apply(dir string, indexes []int) (unable []string, err error) {
-	path := filepath.Join(dir, savedName)
-	data, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) && len(indexes) == 0 {
-		return nil, nil
-	} else if err != nil && !errors.Is(err, fs.ErrNotExist) {
+// of any other that it once raised. It returns the names of the links that
+// cannot take large segments.
+func Apply(indexes []int) (unable []string, _ error) {
+	data, err := files.Read(savedPath, files.MaxState)
+	if err != nil && !files.Missing(err) {
 		return nil, err
 	}
 	var s saved
 	if json.Unmarshal(data, &s) != nil || s.Links == nil {
 		s = saved{Version: 1, Links: map[int]limits{}}
 	}
+	conn, err := rtnl.Dial()
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
 
-	for index, old := range s.Links {
+	for index := range s.Links {
 		if slices.Contains(indexes, index) {
 			continue
 		}
-		link, err := netlink.LinkByIndex(index)
-		if err == nil {
-			err = set(link, old)
-		}
-		if err != nil && !errors.As(err, &netlink.LinkNotFoundError{}) {
-			return nil, err
-		}
-		delete(s.Links, index)
-		if err := s.write(path); err != nil {
+		if err := s.restore(conn, index); err != nil {
 			return nil, err
 		}
 	}
 	for _, index := range indexes {
-		link, err := netlink.LinkByIndex(index)
+		link, err := conn.LinkByIndex(index)
 		if err != nil {
 			return nil, fmt.Errorf("reading link %d: %w", index, err)
 		}
 		// A VXLAN device with a parent reports the parent's limit, whether
 		// or not this kernel's tunnels can do it.
-		if vxlan, ok := link.(*netlink.Vxlan); ok && vxlan.VtepDevIndex != 0 || link.Attrs().TSOMaxSize < size {
-			unable = append(unable, link.Attrs().Name)
-			continue
-		}
-		want := limitsOf(link)
-		if _, ok := s.Links[index]; !ok {
-			s.Links[index] = want
-			if err := s.write(path); err != nil {
-				return nil, err
-			}
-		}
-		for i, have := range want {
-			if have != 0 { // else the kernel has no such limit
-				want[i] = max(have, size)
-			}
-		}
-		if err := set(link, want); err != nil {
+		if link.VXLAN.Parent != 0 || link.MaxTSO < size {
+			unable = append(unable, link.Name)
+		} else if err := s.raise(conn, link); err != nil {
 			return nil, err
 		}
 	}
 	if len(indexes) == 0 {
-		return nil, os.Remove(path)
+		return nil, files.Remove(savedPath)
 	}
 	return unable, nil
 }
 
-// Installed reports whether there are limits to restore.
-func Installed(dir string) bool {
-	_, err := os.Stat(filepath.Join(dir, savedName))
-	return err == nil
+// Owned lists the limits that there are to restore.
+func Owned() []kernel.Item {
+	if !files.Exists(savedPath) {
+		return nil
+	}
+	return []kernel.Item{{Name: "BIG TCP's limits on the uplink", Remove: func() error {
+		_, err := Apply(nil)
+		return err
+	}}}
 }
 
-func (s saved) write(path string) error {
-	data, err := json.Marshal(s)
-	if err != nil {
+// raise saves a link's limits before it first changes them.
+func (s saved) raise(conn *rtnl.Conn, link rtnl.Link) error {
+	want := limitsOf(link)
+	if _, ok := s.Links[link.Index]; !ok {
+		s.Links[link.Index] = want
+		if err := s.write(); err != nil {
+			return err
+		}
+	}
+	for i, have := range want {
+		if have != 0 { // else the kernel has no such limit
+			want[i] = max(have, size)
+		}
+	}
+	return set(conn, link, want)
+}
+
+func (s saved) restore(conn *rtnl.Conn, index int) error {
+	link, err := conn.LinkByIndex(index)
+	if err == nil {
+		err = set(conn, link, s.Links[index])
+	}
+	if err != nil && !rtnl.IsGone(err) {
 		return err
 	}
-	return renameio.WriteFile(path, data, 0o644, renameio.WithTempDir(filepath.Dir(path)))
+	delete(s.Links, index)
+	return s.write()
 }
 
-func limitsOf(link netlink.Link) limits {
-	a := link.Attrs()
-	return limits{a.GSOMaxSize, a.GROMaxSize, a.GSOIPv4MaxSize, a.GROIPv4MaxSize}
+func (s saved) write() error {
+	data, _ := json.Marshal(s) // plain data cannot fail
+	return files.Write(savedPath, data, 0o644)
 }
 
-// set writes IPv6's limits first, since lowering them lowers IPv4's too.
-func set(link netlink.Link, want limits) error {
+func limitsOf(link rtnl.Link) limits {
+	return limits{link.Sizes.GSO, link.Sizes.GRO, link.Sizes.GSOIPv4, link.Sizes.GROIPv4}
+}
+
+func set(conn *rtnl.Conn, link rtnl.Link, want limits) error {
 	if limitsOf(link) == want {
 		return nil
 	}
-	for i, write := range []func(netlink.Link, int) error{
-		netlink.LinkSetGSOMaxSize, netlink.LinkSetGROMaxSize, netlink.LinkSetGSOIPv4MaxSize, netlink.LinkSetGROIPv4MaxSize,
-	} {
-		if want[i] == 0 {
-			continue
-		}
-		if err := write(link, int(want[i])); err != nil {
-			return fmt.Errorf("setting the GSO and GRO limits of %s: %w", link.Attrs().Name, err)
-		}
-	}
-	return nil
+	return conn.SetLink(link, rtnl.MaxSizes(rtnl.Sizes{GSO: want[0], GRO: want[1], GSOIPv4: want[2], GROIPv4: want[3]}))
 }

@@ -2,30 +2,24 @@ package fastpath
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
-	"io/fs"
 	"math"
-	"net"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"slices"
 
-	"github.com/google/renameio/v2"
-	"github.com/vishvananda/netlink"
-	"github.com/vishvananda/netlink/nl"
-	"golang.org/x/sys/unix"
-
-	"k3snet.io/k3snet/daemon/internal/sysctl"
-	"k3snet.io/k3snet/daemon/internal/underlay"
+	"k3snet.io/k3snet/internal/inet"
+	"k3snet.io/k3snet/internal/kernel/conntrack"
+	"k3snet.io/k3snet/internal/kernel/files"
+	"k3snet.io/k3snet/internal/kernel/nft"
+	"k3snet.io/k3snet/internal/kernel/sysctl"
+	"k3snet.io/k3snet/internal/layout"
 )
 
-// Conntrack sees one packet a second of a leased flow. Unless these are on, it
-// calls that packet, and the closing RST, invalid.
+// Conntrack sees one packet a second of a flow with a permit. Unless these are
+// on, it calls that packet, and the closing RST, invalid.
 var relaxed = [...]string{"netfilter/nf_conntrack_tcp_be_liberal", "netfilter/nf_conntrack_tcp_ignore_invalid_rst"}
 
-const savedName = "fast-path.json"
+const savedPath = layout.RunDir + "/fast-path.json"
 
 // saved is what it takes to undo relaxConntrack.
 type saved struct {
@@ -36,9 +30,9 @@ type saved struct {
 
 // readSaved returns version zero if nothing is saved. A damaged file stands for
 // the kernel's defaults.
-func readSaved(dir string) (saved, error) {
-	data, err := os.ReadFile(filepath.Join(dir, savedName))
-	if errors.Is(err, fs.ErrNotExist) {
+func readSaved() (saved, error) {
+	data, err := files.Read(savedPath, files.MaxState)
+	if files.Missing(err) {
 		return saved{}, nil
 	} else if err != nil {
 		return saved{}, err
@@ -54,8 +48,8 @@ func readSaved(dir string) (saved, error) {
 }
 
 // relaxConntrack turns the two settings on, having saved what they were.
-func relaxConntrack(dir string, podCIDRs []netip.Prefix) error {
-	s, err := readSaved(dir)
+func relaxConntrack(podCIDRs []netip.Prefix) error {
+	s, err := readSaved()
 	if err != nil {
 		return err
 	}
@@ -63,7 +57,8 @@ func relaxConntrack(dir string, podCIDRs []netip.Prefix) error {
 	if changed {
 		s = saved{Version: 1, Sysctls: map[string]string{}}
 		for _, name := range relaxed {
-			if s.Sysctls[name], err = sysctl.Get(name); err != nil {
+			s.Sysctls[name], err = sysctl.Get(name)
+			if err != nil {
 				return fmt.Errorf("reading conntrack's settings: %w", err)
 			}
 		}
@@ -74,11 +69,8 @@ func relaxConntrack(dir string, podCIDRs []netip.Prefix) error {
 		}
 	}
 	if changed {
-		data, err := json.Marshal(s)
-		if err == nil {
-			err = renameio.WriteFile(filepath.Join(dir, savedName), data, 0o644, renameio.WithTempDir(dir))
-		}
-		if err != nil {
+		data, _ := json.Marshal(s) // plain data cannot fail
+		if err := files.Write(savedPath, data, 0o644); err != nil {
 			return fmt.Errorf("saving conntrack's settings: %w", err)
 		}
 	}
@@ -98,79 +90,29 @@ func ConntrackRelaxed() bool {
 	})
 }
 
-func restoreConntrack(dir string) error {
-	s, err := readSaved(dir)
+func restoreConntrack() error {
+	s, err := readSaved()
 	if err != nil || s.Version == 0 {
 		return err
 	}
-	if err := pardonConnections(s.PodCIDRs); err != nil {
+	// Conntrack has lost track of the windows of the pods' open connections.
+	// They would hang under the restored settings, so each stays relaxed.
+	var conn nft.Conn
+	defer conn.Close()
+	err = conntrack.Relax(&conn, func(f conntrack.Flow) bool {
+		return inet.Contains(s.PodCIDRs, f.Original.Source.Addr()) || inet.Contains(s.PodCIDRs, f.Reply.Source.Addr())
+	})
+	if err != nil {
 		return fmt.Errorf("keeping the pods' connections valid in conntrack: %w", err)
 	}
 	for _, name := range relaxed {
 		if value, ok := s.Sysctls[name]; ok {
-			if _, err := sysctl.Ensure(name, value); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			if _, err := sysctl.EnsureIfPresent(name, value); err != nil {
 				return err
 			}
 		}
 	}
-	return os.Remove(filepath.Join(dir, savedName))
-}
-
-// pardonConnections keeps the pods' open TCP connections relaxed, one by one.
-// Conntrack has lost track of their windows for good, so with the settings
-// restored they would hang.
-func pardonConnections(podCIDRs []netip.Prefix) error {
-	isPod := func(ip net.IP) bool {
-		a, _ := netip.AddrFromSlice(ip)
-		return slices.ContainsFunc(podCIDRs, func(p netip.Prefix) bool { return p.Contains(a.Unmap()) })
-	}
-	flows, err := underlay.Retry(func() ([]*netlink.ConntrackFlow, error) {
-		return netlink.ConntrackTableList(netlink.ConntrackTable, unix.AF_UNSPEC)
-	})
-	if err != nil {
-		return err
-	}
-	for _, f := range flows {
-		if f.Forward.Protocol != unix.IPPROTO_TCP || !isPod(f.Forward.SrcIP) && !isPod(f.Reverse.SrcIP) {
-			continue
-		}
-		if err := pardon(f); err != nil && !errors.Is(err, unix.ENOENT) {
-			return err
-		}
-	}
-	return nil
-}
-
-func pardon(f *netlink.ConntrackFlow) error {
-	// From linux/netfilter/nf_conntrack_tcp.h. The second is what RSTs are
-	// checked by.
-	const beLiberal, maxAckSet = 0x08, 0x20
-
-	req := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_CTNETLINK<<8|nl.IPCTNL_MSG_CT_NEW, unix.NLM_F_ACK)
-	req.AddData(&nl.Nfgenmsg{NfgenFamily: f.FamilyType, Version: nl.NFNETLINK_V0})
-	tuple := nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, nil)
-	ips := tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_IP, nil)
-	if f.FamilyType == unix.AF_INET {
-		ips.AddRtAttr(nl.CTA_IP_V4_SRC, f.Forward.SrcIP.To4())
-		ips.AddRtAttr(nl.CTA_IP_V4_DST, f.Forward.DstIP.To4())
-	} else {
-		ips.AddRtAttr(nl.CTA_IP_V6_SRC, f.Forward.SrcIP)
-		ips.AddRtAttr(nl.CTA_IP_V6_DST, f.Forward.DstIP)
-	}
-	ports := tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_PROTO, nil)
-	ports.AddRtAttr(nl.CTA_PROTO_NUM, []byte{unix.IPPROTO_TCP})
-	ports.AddRtAttr(nl.CTA_PROTO_SRC_PORT, nl.BEUint16Attr(f.Forward.SrcPort))
-	ports.AddRtAttr(nl.CTA_PROTO_DST_PORT, nl.BEUint16Attr(f.Forward.DstPort))
-	req.AddData(tuple)
-
-	info := nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_PROTOINFO, nil)
-	tcp := info.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_PROTOINFO_TCP, nil)
-	valueAndMask := []byte{beLiberal, beLiberal | maxAckSet}
-	tcp.AddRtAttr(nl.CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, valueAndMask)
-	tcp.AddRtAttr(nl.CTA_PROTOINFO_TCP_FLAGS_REPLY, valueAndMask)
-	req.AddData(info)
-	_, err := req.Execute(unix.NETLINK_NETFILTER, 0)
-	return err
+	return files.Remove(savedPath)
 }
 
 // readSysctls fills in the settings that follow the kernel's.

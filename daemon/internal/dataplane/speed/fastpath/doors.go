@@ -3,23 +3,16 @@ package fastpath
 import (
 	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
-	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
-
-	"k3snet.io/k3snet/daemon/internal/underlay"
 )
 
 // programPrefix starts the name of each program and of its clsact filter.
 const programPrefix = "k3snet_"
 
-// filterPriority is late, so that filters added by others come first.
-const filterPriority = 0xfff0
-
-// An openDoor is a device that has the programs.
+// An openDoor is a device that has the programs. Flows enter and leave the fast
+// path through doors, and a packet's tag says by which one it came.
 type openDoor struct {
 	kind kind
 	tag  uint32
@@ -36,13 +29,15 @@ type device struct {
 	filters int
 }
 
-// closeDoors takes the programs off every device but those in keep. If there is
-// one, or if stale, it ends all leases first.
+// closeDoors takes the programs off every device but those in keep. It first
+// ends all permits, if a door closes or they are stale.
 func (f *FastPath) closeDoors(keep map[int]device, stale bool) error {
 	var errs []error
 	closing := map[int]*openDoor{}
 	for index, d := range f.doors {
-		if k, ok := keep[index]; ok && k.kind == d.kind && (!f.clsact || k.filters == 2) {
+		kept, ok := keep[index]
+		attached := !f.clsact || kept.filters == 2
+		if ok && kept.kind == d.kind && attached {
 			continue
 		}
 		closing[index] = d
@@ -50,7 +45,7 @@ func (f *FastPath) closeDoors(keep map[int]device, stale bool) error {
 		errs = append(errs, f.forget(index, d))
 	}
 	if stale || len(closing) > 0 {
-		errs = append(errs, f.endLeases())
+		errs = append(errs, f.endPermits())
 	}
 	for index, d := range closing {
 		errs = append(errs, f.detach(index, d))
@@ -58,7 +53,7 @@ func (f *FastPath) closeDoors(keep map[int]device, stale bool) error {
 	return errors.Join(errs...)
 }
 
-// forget stops new leases through a door.
+// forget stops new permits through a door.
 func (f *FastPath) forget(index int, d *openDoor) error {
 	err := f.programs.Maps["tags"].Delete(uint32(index))
 	if errors.Is(err, ebpf.ErrKeyNotExist) {
@@ -99,10 +94,10 @@ func (f *FastPath) openDoors(want map[int]device) error {
 
 func (f *FastPath) open(index int, d *openDoor) error {
 	name := programPrefix + [...]string{kindPod: "pod", kindTunnel: "tun", kindUplink: "link"}[d.kind]
-	if err := f.attach(index, d, name+"_out", ebpf.AttachTCXEgress, netlink.HANDLE_MIN_EGRESS); err != nil {
+	if err := f.attach(index, d, name+"_out", ebpf.AttachTCXEgress); err != nil {
 		return err
 	}
-	if err := f.attach(index, d, name+"_in", ebpf.AttachTCXIngress, netlink.HANDLE_MIN_INGRESS); err != nil {
+	if err := f.attach(index, d, name+"_in", ebpf.AttachTCXIngress); err != nil {
 		return err
 	}
 	if err := f.programs.Maps["doors"].Put(d.tag, door{Ifindex: uint32(index), Kind: d.kind}); err != nil {
@@ -111,7 +106,7 @@ func (f *FastPath) open(index int, d *openDoor) error {
 	return f.programs.Maps["tags"].Put(uint32(index), d.tag)
 }
 
-func (f *FastPath) attach(index int, d *openDoor, name string, hook ebpf.AttachType, parent uint32) error {
+func (f *FastPath) attach(index int, d *openDoor, name string, hook ebpf.AttachType) error {
 	if !f.clsact {
 		l, err := link.AttachTCX(link.TCXOptions{Interface: index, Program: f.programs.Programs[name], Attach: hook})
 		if err == nil {
@@ -122,23 +117,7 @@ func (f *FastPath) attach(index int, d *openDoor, name string, hook ebpf.AttachT
 		}
 		f.clsact = true
 	}
-	if err := netlink.QdiscAdd(clsactOf(index)); err != nil && !errors.Is(err, unix.EEXIST) {
-		return fmt.Errorf("adding a clsact qdisc (module sch_ingress): %w", err)
-	}
-	return f.setFilter(index, parent, name)
-}
-
-func (f *FastPath) setFilter(index int, parent uint32, name string) error {
-	err := netlink.FilterReplace(&netlink.BpfFilter{
-		FilterAttrs: netlink.FilterAttrs{
-			LinkIndex: index, Parent: parent, Handle: 1, Priority: filterPriority, Protocol: unix.ETH_P_ALL,
-		},
-		Fd: f.programs.Programs[name].FD(), Name: name, DirectAction: true,
-	})
-	if err != nil {
-		return fmt.Errorf("adding a filter (module cls_bpf): %w", err)
-	}
-	return nil
+	return f.addFilter(index, hook, name)
 }
 
 func (f *FastPath) detach(index int, d *openDoor) error {
@@ -150,89 +129,4 @@ func (f *FastPath) detach(index int, d *openDoor) error {
 		errs = append(errs, l.Close())
 	}
 	return errors.Join(errs...)
-}
-
-func clsactOf(index int) netlink.Qdisc {
-	return &netlink.Clsact{QdiscAttrs: netlink.QdiscAttrs{
-		LinkIndex: index, Handle: netlink.MakeHandle(0xffff, 0), Parent: netlink.HANDLE_CLSACT,
-	}}
-}
-
-func isGone(err error) bool {
-	return errors.Is(err, unix.ENODEV) || errors.Is(err, unix.ENOENT)
-}
-
-// filters is what a device's clsact qdisc holds.
-type filters struct {
-	ours                        []netlink.Filter
-	foreignIngress, foreignExit bool
-}
-
-func listFilters(index int) (filters, error) {
-	var found filters
-	dev := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: index}}
-	for parent, foreign := range map[uint32]*bool{
-		netlink.HANDLE_MIN_INGRESS: &found.foreignIngress,
-		netlink.HANDLE_MIN_EGRESS:  &found.foreignExit,
-	} {
-		list, err := underlay.Retry(func() ([]netlink.Filter, error) { return netlink.FilterList(dev, parent) })
-		if err != nil {
-			return found, fmt.Errorf("listing tc filters: %w", err)
-		}
-		for _, filter := range list {
-			if bpf, ok := filter.(*netlink.BpfFilter); ok && strings.HasPrefix(bpf.Name, programPrefix) {
-				found.ours = append(found.ours, filter)
-			} else {
-				*foreign = true
-			}
-		}
-	}
-	return found, nil
-}
-
-// idleFilters makes our filters on a device do nothing. They stay, and mark the
-// qdisc as ours: deleting and adding it stops the device for a moment, and a
-// restart must lose no packet.
-func (f *FastPath) idleFilters(index int) error {
-	found, err := listFilters(index)
-	for _, filter := range found.ours {
-		if failed := f.setFilter(index, filter.Attrs().Parent, programPrefix+"idle"); !isGone(failed) {
-			err = errors.Join(err, failed)
-		}
-	}
-	return err
-}
-
-// removeFilters deletes our filters from a device, and a qdisc that held
-// nothing else.
-func removeFilters(index int) error {
-	found, err := listFilters(index)
-	if err != nil || len(found.ours) == 0 {
-		return err
-	}
-	if found.foreignIngress || found.foreignExit {
-		for _, filter := range found.ours {
-			err = errors.Join(err, netlink.FilterDel(filter))
-		}
-	} else {
-		err = netlink.QdiscDel(clsactOf(index))
-	}
-	if err != nil && !isGone(err) {
-		return fmt.Errorf("removing the fast path's tc filters: %w", err)
-	}
-	return nil
-}
-
-// eachClsact calls do with the ifindex of each device that has a clsact qdisc.
-func eachClsact(do func(index int) error) error {
-	qdiscs, err := listQdiscs()
-	if err != nil {
-		return err
-	}
-	for _, q := range qdiscs {
-		if q.Type() == "clsact" {
-			err = errors.Join(err, do(q.Attrs().LinkIndex))
-		}
-	}
-	return err
 }

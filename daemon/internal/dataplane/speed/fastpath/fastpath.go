@@ -20,6 +20,10 @@ import (
 
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/internal/inet"
+	"k3snet.io/k3snet/internal/kernel"
+	"k3snet.io/k3snet/internal/kernel/files"
 )
 
 //go:generate bpf/build.sh
@@ -54,7 +58,7 @@ type Peer struct {
 	// Direct means a plain route. Otherwise the way is VXLAN, to Address and MAC.
 	Direct  bool
 	Address netip.Addr
-	MAC     [6]byte
+	MAC     inet.MAC
 }
 
 // Result says what an Apply has left in force.
@@ -73,12 +77,11 @@ type Counters struct {
 	Local, VXLAN, Direct uint64
 	// Encapsulated and Decapsulated count those that skipped the VXLAN device.
 	Encapsulated, Decapsulated uint64
-	Leases                     uint64
+	Permits                    uint64
 }
 
 // FastPath is the loaded programs. Only Counters may be called concurrently.
 type FastPath struct {
-	dir      string
 	programs *ebpf.Collection
 	closing  sync.Mutex // keeps Counters off programs that are being closed
 	clsact   bool       // the kernel has no tcx
@@ -92,9 +95,8 @@ type FastPath struct {
 	direct   map[prefixKey]uint8
 }
 
-// Open loads the programs; they see no packet before Apply. dir, which a reboot
-// must empty, keeps what Remove has to restore.
-func Open(dir string) (*FastPath, error) {
+// Open loads the programs; they see no packet before Apply.
+func Open() (*FastPath, error) {
 	// Loading reads megabytes of the kernel's type information.
 	defer debug.FreeOSMemory()
 	spec, err := ebpf.LoadCollectionSpecFromReader(bytes.NewReader(object))
@@ -106,7 +108,7 @@ func Open(dir string) (*FastPath, error) {
 		return nil, refusal(err)
 	}
 	f := &FastPath{
-		dir: dir, programs: programs, nextTag: firstDoorTag,
+		programs: programs, nextTag: firstDoorTag,
 		doors: map[int]*openDoor{}, vteps: map[vtepKey]address{}, direct: map[prefixKey]uint8{},
 	}
 	// Under clsact, the programs of a daemon that was killed still run.
@@ -128,9 +130,9 @@ func refusal(err error) error {
 // Apply makes the fast path serve want, writing only what differs. A device or
 // peer that fails is left to the kernel, and the others are served.
 func (f *FastPath) Apply(want State) (Result, error) {
-	found, err := f.survey(want)
+	found, err := f.find(want)
 	if err == nil {
-		err = relaxConntrack(f.dir, want.PodCIDRs)
+		err = relaxConntrack(want.PodCIDRs)
 	}
 	if err == nil {
 		err = readSysctls(&found.settings)
@@ -159,8 +161,8 @@ func (f *FastPath) Apply(want State) (Result, error) {
 	return found.result, err
 }
 
-// endLeases writes the settings under a new generation.
-func (f *FastPath) endLeases() error {
+// endPermits writes the settings under a new generation.
+func (f *FastPath) endPermits() error {
 	f.settings.Generation++
 	if err := f.programs.Maps["settings"].Put(uint32(0), f.settings); err != nil {
 		f.settings = settings{Generation: f.settings.Generation} // so that Apply tries again
@@ -179,13 +181,13 @@ func (f *FastPath) setPeers(peers []Peer) (stale bool, err error) {
 		if p.Direct {
 			direct[prefixKeyOf(p.PodCIDR)] = 1
 		} else {
-			vteps[vtepKey{MAC: p.MAC, V6: uint16(family(p.Address))}] = addressOf(p.Address)
+			vteps[vtepKey{MAC: p.MAC, V6: uint16(inet.FamilyOf(p.Address))}] = addressOf(p.Address)
 		}
 	}
-	staleVTEP, err1 := syncMap(f.programs.Maps["vteps"], f.vteps, vteps, func(a address) any { return vtep{Remote: a} })
-	staleDirect, err2 := syncMap(f.programs.Maps["direct"], f.direct, direct, func(v uint8) any { return v })
+	staleVTEP, vtepErr := syncMap(f.programs.Maps["vteps"], f.vteps, vteps, func(a address) any { return vtep{Remote: a} })
+	staleDirect, directErr := syncMap(f.programs.Maps["direct"], f.direct, direct, func(v uint8) any { return v })
 	f.peers = nil
-	if err := errors.Join(err1, err2); err != nil {
+	if err := errors.Join(vtepErr, directErr); err != nil {
 		return true, fmt.Errorf("writing the peers: %w", err)
 	}
 	f.peers = append([]Peer{}, peers...)
@@ -197,7 +199,7 @@ func (f *FastPath) Counters() (Counters, error) {
 	f.closing.Lock()
 	defer f.closing.Unlock()
 	var c Counters
-	for i, total := range []*uint64{&c.Local, &c.VXLAN, &c.Direct, &c.Encapsulated, &c.Decapsulated, &c.Leases} {
+	for i, total := range []*uint64{&c.Local, &c.VXLAN, &c.Direct, &c.Encapsulated, &c.Decapsulated, &c.Permits} {
 		var perCPU []uint64
 		if err := f.programs.Maps["counters"].Lookup(uint32(i), &perCPU); err != nil {
 			return c, fmt.Errorf("reading the counters: %w", err)
@@ -219,17 +221,19 @@ func (f *FastPath) Close() error {
 	return err
 }
 
-// Installed reports whether a fast path has run since the last Remove or reboot.
-func Installed(dir string) bool {
-	s, _ := readSaved(dir)
-	return s.Version != 0
-}
-
-// Remove undoes whatever a fast path, now closed or killed, has left on the
-// node. It needs NET_ADMIN only, and writes nothing where there never was one.
-func Remove(dir string) error {
-	if err := eachClsact(removeFilters); err != nil {
-		return err
+// Owned returns what a fast path, now closed or killed, may have left on the
+// node. The item has a name only if one is known to have run since the last
+// reboot. Removing it needs NET_ADMIN only, and writes nothing where there
+// never was one.
+func Owned() []kernel.Item {
+	item := kernel.Item{Remove: func() error {
+		if err := eachClsact(removeFilters); err != nil {
+			return err
+		}
+		return restoreConntrack()
+	}}
+	if files.Exists(savedPath) {
+		item.Name = "the fast path and its conntrack settings"
 	}
-	return restoreConntrack(dir)
+	return []kernel.Item{item}
 }

@@ -5,6 +5,8 @@ import (
 	"net/netip"
 
 	"github.com/cilium/ebpf"
+
+	"k3snet.io/k3snet/internal/inet"
 )
 
 // These mirror bpf/state.h, and a test compares the layouts. Byte arrays hold
@@ -61,21 +63,13 @@ type prefixKey struct {
 	Addr     address
 }
 
-// family is 0 for IPv4 and 1 for IPv6.
-func family(a netip.Addr) uint32 {
-	if a.Is4() {
-		return 0
-	}
-	return 1
-}
-
 func addressOf(a netip.Addr) (out address) {
 	copy(out[:], a.AsSlice())
 	return out
 }
 
 func prefixKeyOf(p netip.Prefix) prefixKey {
-	return prefixKey{Bits: 32 + uint32(p.Bits()), V6: family(p.Addr()), Addr: addressOf(p.Masked().Addr())}
+	return prefixKey{Bits: 32 + uint32(p.Bits()), V6: uint32(inet.FamilyOf(p.Addr())), Addr: addressOf(p.Masked().Addr())}
 }
 
 // syncMap brings m, and have with it, to want. It reports whether an entry was

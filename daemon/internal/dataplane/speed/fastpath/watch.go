@@ -4,45 +4,41 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/internal/kernel"
 )
 
-// xfrmPolicyGroup is XFRMNLGRP_POLICY as a mask.
-const xfrmPolicyGroup = 1 << 3
+// xfrmPolicyGroup is XFRMNLGRP_POLICY.
+const xfrmPolicyGroup = 4
 
-// Watch calls changed, until ctx ends, whenever something that Apply reads from
-// the kernel may have changed: links, traffic control or IPsec policies.
+// Watch calls changed whenever something that Apply reads from the kernel may
+// have changed: links, traffic control or IPsec policies. It also does so once it
+// is listening, for what it may have missed. Calls may be concurrent. Watch
+// returns when ctx ends or a socket fails.
 func Watch(ctx context.Context, changed func()) error {
-	if err := listen(ctx, unix.NETLINK_XFRM, xfrmPolicyGroup, changed); err != nil && !errors.Is(err, unix.EPROTONOSUPPORT) {
-		return fmt.Errorf("watching IPsec policies: %w", err)
-	}
-	if err := listen(ctx, unix.NETLINK_ROUTE, unix.RTMGRP_LINK|unix.RTMGRP_TC, changed); err != nil {
-		return fmt.Errorf("watching links: %w", err)
-	}
-	return nil
-}
-
-func listen(ctx context.Context, protocol int, groups uint32, changed func()) error {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, protocol)
-	if err != nil {
-		return err
-	}
-	socket := os.NewFile(uintptr(fd), "netlink")
-	if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: groups}); err != nil {
-		return errors.Join(err, socket.Close())
-	}
-	context.AfterFunc(ctx, func() { _ = socket.Close() })
-	go func() {
-		// The content does not matter, and an overrun is news too.
-		var discard [1]byte
-		for {
-			if _, err := socket.Read(discard[:]); err != nil && !errors.Is(err, unix.ENOBUFS) {
-				return
-			}
-			changed()
+	group, ctx := errgroup.WithContext(ctx)
+	listen := func(protocol int, groups ...int) error {
+		listener, err := kernel.Listen(protocol, groups...)
+		if err != nil {
+			return err
 		}
-	}()
-	return nil
+		changed()
+		return listener.Run(ctx, func(kernel.Message) { changed() }, changed)
+	}
+	group.Go(func() error {
+		if err := listen(unix.NETLINK_XFRM, xfrmPolicyGroup); err != nil && !errors.Is(err, unix.EPROTONOSUPPORT) {
+			return fmt.Errorf("watching IPsec policies: %w", err)
+		}
+		return nil
+	})
+	group.Go(func() error {
+		if err := listen(unix.NETLINK_ROUTE, unix.RTNLGRP_LINK, unix.RTNLGRP_TC); err != nil {
+			return fmt.Errorf("watching links: %w", err)
+		}
+		return nil
+	})
+	return group.Wait()
 }

@@ -2,14 +2,14 @@
 // The fast path: a cache of what the kernel does with established flows.
 //
 // Each pod port, tunnel and uplink has two programs. The one on its way in
-// forwards a packet whose flow holds a lease, and tags the others. The one on
+// forwards a packet whose flow holds a permit, and tags the others. The one on
 // its way out sees a tagged packet after netfilter, routing and the bridge have
-// dealt with it, and grants its flow a lease for one second. Packets forwarded
-// here carry no tag, so a lease never renews itself.
+// dealt with it, and grants its flow a permit for one second. Packets forwarded
+// here carry no tag, so a permit never renews itself.
 //
 // Any subset of the programs is safe to run, so they can come and go one by one.
 
-#include "lease.h"
+#include "permit.h"
 #include "vxlan.h"
 
 // The kernel offers conntrack only to programs with a GPL-compatible licence.
@@ -18,19 +18,19 @@ char licence[] SEC("license") = "Dual BSD/GPL";
 // The hash of the sources, by which a test knows a stale object.
 const char source_hash[] SEC("sources") = SOURCE_HASH;
 
-// forward sends on a packet that arrived at ifindex, if its flow holds a lease.
+// forward sends on a packet that arrived at ifindex, if its flow holds a permit.
 // It returns NEXT if it has left the packet as it was.
 static __always_inline int forward(struct __sk_buff *skb, const struct settings *s, struct packet *p, __u32 ifindex,
 				   __u64 now, const bool from_pod)
 {
 	struct flow f = { p->tuple, ifindex };
-	struct lease l;
+	struct permit l;
 
 	if (p->control) {
-		end_lease(&f);
+		end_permit(&f);
 		return NEXT;
 	}
-	if (!find_lease(s, &f, now, &l) || p->size > l.size || p->ttl <= l.hops || !fits(skb, l.out.ifindex, p->size))
+	if (!find_permit(s, &f, now, &l) || p->size > l.size || p->ttl <= l.hops || !fits(skb, l.out.ifindex, p->size))
 		return NEXT;
 	if (!translate(skb, p, &l))
 		return TC_ACT_SHOT;
@@ -124,7 +124,7 @@ int k3snet_tun_in(struct __sk_buff *skb)
 		return NEXT;
 	now = bpf_ktime_get_coarse_ns();
 	if (tag == TAG_VXLAN_IN && (v = find_vtep(p.macs.src, skb->ifindex == s->tunnels[1].ifindex)))
-		v->in_expires = now + LEASE_NS;
+		v->in_expires = now + PERMIT_NS;
 	return admit(skb, s, &p, now, false);
 }
 

@@ -161,7 +161,7 @@ static __always_inline bool fits(struct __sk_buff *skb, __u32 ifindex, __u32 siz
 	return size <= SMALL_PACKET || bpf_check_mtu(skb, ifindex, &size, 0, 0) == BPF_MTU_CHK_RET_SUCCESS;
 }
 
-// covered is the size that a lease allows once a packet of this size has got
+// covered is the size that a permit allows once a packet of this size has got
 // through. Larger ones must get through first, which leaves every route MTU
 // and path MTU to the kernel.
 static __always_inline __u16 covered(__u32 size)
@@ -203,9 +203,9 @@ static __always_inline long store_ethernet(struct __sk_buff *skb, const struct p
 	return store(skb, 0, &eth, ETH_HLEN);
 }
 
-// translate applies a lease's NAT and hop count, to the packet and to p. After
+// translate applies a permit's NAT and hop count, to the packet and to p. After
 // a failure the packet is half rewritten.
-static __always_inline bool translate(struct __sk_buff *skb, struct packet *p, const struct lease *l)
+static __always_inline bool translate(struct __sk_buff *skb, struct packet *p, const struct permit *l)
 {
 	const struct tuple *from = &p->tuple, *to = &l->to;
 	const bool tcp = from->proto == IPPROTO_TCP;

@@ -23,14 +23,14 @@
 // has the same value under tcx and clsact.
 #define NEXT TC_ACT_UNSPEC
 
-// A lease lasts this long after a packet got through netfilter.
-#define LEASE_NS 1000000000ULL
+// A permit lasts this long after a packet got through netfilter.
+#define PERMIT_NS 1000000000ULL
 
-// No path has an MTU below this, so a lease always covers packets of this size.
+// No path has an MTU below this, so a permit always covers packets of this size.
 #define SMALL_PACKET 512
 
 #define MAX_DOORS 4096
-#define MAX_LEASES 32768
+#define MAX_PERMITS 32768
 #define MAX_PEERS 131072
 
 // A packet that is left to the kernel carries a tag in skb->tc_index, which
@@ -79,9 +79,9 @@ struct macs {
 	__u8 dst[ETH_ALEN], src[ETH_ALEN];
 } __attribute__((aligned(2)));
 
-// A lease says what the kernel did with a packet of a flow.
-struct lease {
-	__u32 owner; // see find_lease
+// A permit says what the kernel did with a packet of a flow.
+struct permit {
+	__u32 owner; // see find_permit
 	__u32 generation;
 	__u64 expires;
 	struct tuple to; // after NAT
@@ -102,7 +102,7 @@ struct tunnel {
 };
 
 struct settings {
-	__u32 generation; // raising it ends every lease
+	__u32 generation; // raising it ends every permit
 	__u32 bridge;
 	__u32 any_direct;
 	__u32 established_ms, close_ms; // conntrack's timeouts
@@ -115,7 +115,7 @@ struct vtep_key {
 	__u16 v6;
 };
 
-// A vtep is a peer's end of a tunnel. Its outer packets have leases of their
+// A vtep is a peer's end of a tunnel. Its outer packets have permits of their
 // own, so that the node's firewall and routing stay in charge of them too.
 struct vtep {
 	struct addr remote; // from the daemon; the rest is learned
@@ -142,7 +142,7 @@ enum counter {
 	COUNT_DIRECT,
 	COUNT_ENCAPSULATED,
 	COUNT_DECAPSULATED,
-	COUNT_LEASES,
+	COUNT_PERMITS,
 	COUNTERS
 };
 
@@ -163,7 +163,7 @@ MAP(vteps, BPF_MAP_TYPE_HASH, struct vtep_key, struct vtep, MAX_PEERS, BPF_F_NO_
 MAP(direct, BPF_MAP_TYPE_LPM_TRIE, struct prefix, __u8, MAX_PEERS, BPF_F_NO_PREALLOC);
 
 // Written by the programs.
-MAP(leases, BPF_MAP_TYPE_LRU_HASH, struct flow, struct lease, MAX_LEASES, 0);
+MAP(permits, BPF_MAP_TYPE_LRU_HASH, struct flow, struct permit, MAX_PERMITS, 0);
 MAP(stations, BPF_MAP_TYPE_LRU_HASH, __u64, __u32, MAX_DOORS, 0); // ifindex by MAC
 MAP(counters, BPF_MAP_TYPE_PERCPU_ARRAY, __u32, __u64, COUNTERS, 0);
 

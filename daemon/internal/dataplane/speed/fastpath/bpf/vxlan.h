@@ -56,7 +56,7 @@ static __always_inline bool parse_inner(struct __sk_buff *skb, const struct tunn
 	       eligible(skb, inner);
 }
 
-// remember_outer renews the outgoing lease of a peer from a packet that the
+// remember_outer renews the outgoing permit of a peer from a packet that the
 // kernel has encapsulated, filtered and routed.
 static __always_inline void remember_outer(struct __sk_buff *skb, const struct settings *s, const struct packet *outer,
 					   const bool v6)
@@ -82,7 +82,7 @@ static __always_inline void remember_outer(struct __sk_buff *skb, const struct s
 	v->size = covered(inner.size);
 	asm volatile("" ::: "memory");
 	v->generation = s->generation;
-	v->out_expires = now + LEASE_NS;
+	v->out_expires = now + PERMIT_NS;
 }
 
 // outer_checksum is UDP's checksum over IPv6. It reads no payload: the inner
@@ -194,7 +194,7 @@ static __always_inline int encapsulate(struct __sk_buff *skb, const struct setti
 }
 
 // decapsulate removes the outer headers, all but Ethernet's, of a packet from a
-// peer whose incoming lease is in force. It returns the tunnel's ifindex, or
+// peer whose incoming permit is in force. It returns the tunnel's ifindex, or
 // zero if it has left the packet as it was.
 static __always_inline __u32 decapsulate(struct __sk_buff *skb, const struct settings *s, const struct packet *outer,
 					 struct packet *inner, __u64 now, const bool v6)

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause
-// Granting, finding and ending the leases of flows.
+// Granting, finding and ending the permits of flows.
 #pragma once
 
 #include "packet.h"
@@ -69,10 +69,10 @@ static __always_inline __u32 owner_of(const struct flow *f)
 	return f->ifindex + fold(sum_words(&f->tuple, 8)) * 65537 + f->tuple.ports * 31;
 }
 
-// find_lease copies out the flow's lease, if it has one in force.
-static __always_inline bool find_lease(const struct settings *s, const struct flow *f, __u64 now, struct lease *copy)
+// find_permit copies out the flow's permit, if it has one in force.
+static __always_inline bool find_permit(const struct settings *s, const struct flow *f, __u64 now, struct permit *copy)
 {
-	struct lease *l = bpf_map_lookup_elem(&leases, f);
+	struct permit *l = bpf_map_lookup_elem(&permits, f);
 
 	if (!l)
 		return false;
@@ -83,11 +83,11 @@ static __always_inline bool find_lease(const struct settings *s, const struct fl
 	return *(volatile __u32 *)&l->owner == owner_of(f) && copy->generation == s->generation && now < copy->expires;
 }
 
-// end_lease looks first: a deletion takes a lock even when it finds nothing.
-static __always_inline void end_lease(const struct flow *f)
+// end_permit looks first: a deletion takes a lock even when it finds nothing.
+static __always_inline void end_permit(const struct flow *f)
 {
-	if (bpf_map_lookup_elem(&leases, f))
-		bpf_map_delete_elem(&leases, f);
+	if (bpf_map_lookup_elem(&permits, f))
+		bpf_map_delete_elem(&permits, f);
 }
 
 static __always_inline void reverse(struct tuple *r, const struct tuple *t)
@@ -186,14 +186,14 @@ static __always_inline const struct door *entrance(struct __sk_buff *skb, const 
 	return NULL;
 }
 
-// grant gives a lease to the flow of a packet that the kernel is sending out of
+// grant gives a permit to the flow of a packet that the kernel is sending out of
 // a door of the given kind.
 static __always_inline void grant(struct __sk_buff *skb, const struct settings *s, const struct packet *p, __u32 tag,
 				  const enum kind kind)
 {
 	const struct door *in = entrance(skb, s, tag);
 	__u32 ifindex = skb->ifindex;
-	struct lease l;
+	struct permit l;
 	struct flow f;
 	__u32 far;
 
@@ -206,7 +206,7 @@ static __always_inline void grant(struct __sk_buff *skb, const struct settings *
 	if (p->control) {
 		// Conntrack must see the answer too.
 		f.ifindex = ifindex;
-		end_lease(&f);
+		end_permit(&f);
 		if (!(p->control & TCP_RST))
 			return;
 	}
@@ -223,10 +223,10 @@ static __always_inline void grant(struct __sk_buff *skb, const struct settings *
 
 	f.ifindex = in->ifindex;
 	far = kind == KIND_POD ? in->kind : kind;
-	l = (struct lease){
+	l = (struct permit){
 		.owner = owner_of(&f),
 		.generation = s->generation,
-		.expires = bpf_ktime_get_coarse_ns() + LEASE_NS,
+		.expires = bpf_ktime_get_coarse_ns() + PERMIT_NS,
 		.to = p->tuple,
 		.macs = p->macs,
 		.out = { ifindex, kind },
@@ -234,6 +234,6 @@ static __always_inline void grant(struct __sk_buff *skb, const struct settings *
 		.hops = far != KIND_POD || skb->ingress_ifindex == s->bridge,
 		.counter = far == KIND_POD ? COUNT_LOCAL : far == KIND_TUNNEL ? COUNT_VXLAN : COUNT_DIRECT,
 	};
-	if (!bpf_map_update_elem(&leases, &f, &l, BPF_ANY))
-		count(COUNT_LEASES);
+	if (!bpf_map_update_elem(&permits, &f, &l, BPF_ANY))
+		count(COUNT_PERMITS);
 }
