@@ -29,13 +29,7 @@ func Owned(ctx context.Context) (items []kernel.Item, err error) {
 	c := &nft.Conn{}
 	defer c.Close()
 	note := func(found []kernel.Item, failed error) {
-		err = errors.Join(err, failed)
-		for _, item := range found {
-			items = append(items, kernel.Item{Name: item.Name, Remove: func() error {
-				defer c.Close()
-				return item.Remove()
-			}})
-		}
+		items, err = append(items, found...), errors.Join(err, failed)
 	}
 	for _, t := range xt.Tools {
 		note(masquerade.Owned(ctx, c, t))

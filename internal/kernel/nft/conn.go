@@ -92,7 +92,7 @@ func (c *Conn) Do(r Request, each func(netlink.Message)) error {
 		Header: netlink.Header{Type: r.Type, Flags: netlink.Request | r.Flags},
 		Data:   append([]byte{byte(r.Family), unix.NFNETLINK_V0, 0, 0}, attributes...),
 	}, each)
-	if err != nil && !errors.Is(err, unix.ENOENT) {
+	if err != nil && !isAbsent(err) {
 		c.Close() // answers may be left unread
 	}
 	return err

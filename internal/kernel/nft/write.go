@@ -120,8 +120,18 @@ func (tx *transaction) changeElements(changes []SetChange) {
 	}
 }
 
-// Owned returns the table as an item, or nothing if it does not exist. Removing
-// it uses c, and leaves c open.
+// Item makes an item whose removal uses c. The item may outlive c's user, so if
+// the socket was closed it is closed again afterwards.
+func (c *Conn) Item(name string, remove func() error) kernel.Item {
+	return kernel.Item{Name: name, Remove: func() error {
+		if c.library == nil {
+			defer c.Close()
+		}
+		return remove()
+	}}
+}
+
+// Owned returns the table as an Item, or nothing if it does not exist.
 func (c *Conn) Owned(id TableID) ([]kernel.Item, error) {
 	if exists, err := c.Exists(id); !exists {
 		return nil, err
@@ -133,7 +143,7 @@ func (c *Conn) Owned(id TableID) ([]kernel.Item, error) {
 		}
 		return err
 	}
-	return []kernel.Item{{Name: "nftables table " + id.String(), Remove: remove}}, nil
+	return []kernel.Item{c.Item("nftables table "+id.String(), remove)}, nil
 }
 
 // Delete deletes some rules and then some chains, as one transaction. It serves

@@ -101,10 +101,8 @@ func (ch Chain) Owned(ctx context.Context, c *nft.Conn, tools ...xt.Tool) (items
 		}
 		err = errors.Join(err, failed)
 		if exists {
-			items = append(items, kernel.Item{
-				Name:   fmt.Sprintf("%s chain %s in table %s", t, ch.Name, ch.Table),
-				Remove: func() error { return ch.remove(ctx, c, t) },
-			})
+			name := fmt.Sprintf("%s chain %s in table %s", t, ch.Name, ch.Table)
+			items = append(items, c.Item(name, func() error { return ch.remove(ctx, c, t) }))
 		}
 	}
 	return items, err

@@ -4,11 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"strconv"
 	"strings"
 	"sync"
 
 	"github.com/coreos/go-iptables/iptables"
+	"github.com/vishvananda/netns"
 
 	"k3snet.io/k3snet/internal/kernel/nft"
 	"k3snet.io/k3snet/internal/kernel/xt"
@@ -39,10 +41,19 @@ func (l lister) run(ctx context.Context, path, table, chain string) ([]string, e
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
+	callers, err := netns.GetFromPath(threadNamespace)
+	if err != nil {
+		return nil, err
+	}
 	var lines []string
 	done := make(chan error, 1)
 	go func() {
-		c, err := client(path)
+		defer callers.Close()
+		var c *iptables.IPTables
+		err := enter(callers)
+		if err == nil {
+			c, err = client(path)
+		}
 		if err == nil {
 			lines, err = l(c, table, chain)
 		}
@@ -54,6 +65,22 @@ func (l lister) run(ctx context.Context, path, table, chain string) ([]string, e
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
+}
+
+const threadNamespace = "/proc/thread-self/ns/net"
+
+// enter moves the goroutine to a network namespace, unless it is there already.
+func enter(wanted netns.NsHandle) error {
+	own, err := netns.GetFromPath(threadNamespace)
+	if err != nil {
+		return err
+	}
+	defer own.Close()
+	if own.Equal(wanted) {
+		return nil
+	}
+	runtime.LockOSThread() // never unlocked, so the runtime discards the thread
+	return netns.Set(wanted)
 }
 
 func (l lister) rules(ctx context.Context, c *nft.Conn, t xt.Tool, table, chain string) (rules []xt.Spec, exists bool, err error) {
