@@ -19,6 +19,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 
@@ -60,7 +61,22 @@ type call struct {
 	version string
 }
 
-func main() { os.Exit(run(os.Args, os.Getenv, os.Stdin, os.Stdout, os.Stderr)) }
+func main() {
+	growStack(false)
+	os.Exit(run(os.Args, os.Getenv, os.Stdin, os.Stdout, os.Stderr))
+}
+
+// growStack makes the stack grow once, while it is shallow. Later the runtime
+// would copy it twice, and page in the tables of every function on it.
+//
+//go:noinline
+func growStack(touch bool) {
+	// The frame counts even if it is not touched.
+	if touch {
+		var frame [20 << 10]byte
+		runtime.KeepAlive(&frame)
+	}
+}
 
 func run(args []string, getenv func(string) string, stdin io.Reader, stdout, stderr io.Writer) int {
 	c := &call{getenv: getenv, stderr: stderr, version: versions[len(versions)-1]}

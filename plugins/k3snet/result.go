@@ -13,12 +13,20 @@ import (
 
 // result is the result of an ADD in the newest format. From 0.3.0 on the formats
 // differ only in which fields are there, so it reads them all.
-type result struct{ current.Result }
+//
+// The library's own Result encodes itself three times over, only to leave out an empty dns.
+type result struct {
+	CNIVersion string               `json:"cniVersion"`
+	Interfaces []*current.Interface `json:"interfaces,omitempty"`
+	IPs        []*current.IPConfig  `json:"ips,omitempty"`
+	Routes     []*types.Route       `json:"routes,omitempty"`
+	DNS        types.DNS            `json:"dns,omitzero"`
+}
 
 // previous returns the result of the chain so far, which may be empty.
 func (c *call) previous() (*result, error) {
 	r := &result{}
-	if err := c.conf.get("prevResult", &r.Result); err != nil {
+	if err := c.conf.get("prevResult", r); err != nil {
 		return nil, err
 	}
 	if slices.Contains(r.Interfaces, nil) || slices.Contains(r.IPs, nil) || slices.Contains(r.Routes, nil) {
@@ -27,15 +35,19 @@ func (c *call) previous() (*result, error) {
 	return r, nil
 }
 
-// as converts the result to a version of the specification.
-func (r *result) as(version string) (types.Result, error) {
+// output returns r in the caller's version of the specification.
+func (c *call) output(r *result) (any, error) {
+	if c.atLeast("1.0.0") {
+		r.CNIVersion = c.version
+		return r, nil
+	}
 	r.CNIVersion = current.ImplementedSpecVersion
-	return r.GetAsVersion(version)
+	return (*current.Result)(r).GetAsVersion(c.version)
 }
 
 func (c *call) addInterface(r *result, i podnet.Interface, sandbox string) {
 	if !c.atLeast("1.1.0") {
-		i.MTU = 0 // the library would keep it in 1.0.0
+		i.MTU = 0
 	}
 	r.Interfaces = append(r.Interfaces, &current.Interface{Name: i.Name, Mac: i.MAC.String(), Mtu: i.MTU, Sandbox: sandbox})
 }

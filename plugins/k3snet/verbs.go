@@ -69,7 +69,7 @@ func add(c *call) (any, error) {
 			_, _ = fmt.Fprintf(c.stderr, "k3snet: host port %s is left out: the pod has no address of that family\n", p)
 		}
 	}
-	return out.as(c.version)
+	return c.output(out)
 }
 
 // anyNetwork is for the verbs that clean up, which no fault in the settings and
@@ -161,7 +161,7 @@ func addLoopback(c *call) (any, error) {
 	}
 	// Later in a chain, lo would pass for the pod's address.
 	if len(out.Interfaces)+len(out.IPs) > 0 {
-		return out.as(c.version)
+		return c.output(out)
 	}
 	_, addresses, err := podnet.Loopback(netns)
 	if err != nil {
@@ -171,7 +171,7 @@ func addLoopback(c *call) (any, error) {
 	for _, a := range addresses {
 		out.addAddress(podnet.Address{Prefix: a})
 	}
-	return out.as(c.version)
+	return c.output(out)
 }
 
 func delLoopback(c *call) (any, error) {

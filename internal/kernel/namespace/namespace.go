@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"runtime"
 
 	"github.com/containernetworking/plugins/pkg/ns"
 	"github.com/vishvananda/netns"
@@ -16,6 +17,8 @@ import (
 // Pod is an open network namespace that is not the caller's own.
 type Pod struct {
 	handle ns.NetNS
+	// home is the namespace of the thread that opened it, where Do returns to.
+	home netns.NsHandle
 }
 
 // Open opens the network namespace at path.
@@ -30,7 +33,12 @@ func Open(path string) (Pod, error) {
 	if err != nil {
 		return Pod{}, err
 	}
-	p := Pod{handle}
+	home, err := netns.GetFromPath("/proc/thread-self/ns/net")
+	if err != nil {
+		_ = handle.Close()
+		return Pod{}, fmt.Errorf("open the node's network namespace: %w", err)
+	}
+	p := Pod{handle, home}
 	if err := p.check(); err != nil {
 		p.Close()
 		return Pod{}, err
@@ -43,12 +51,7 @@ func (p Pod) check() error {
 	if kind, err := unix.IoctlRetInt(p.Descriptor(), unix.NS_GET_NSTYPE); err != nil || kind != unix.CLONE_NEWNET {
 		return fmt.Errorf("%s is not a network namespace", p.handle.Path())
 	}
-	own, err := netns.GetFromPath("/proc/thread-self/ns/net")
-	if err != nil {
-		return fmt.Errorf("open the node's network namespace: %w", err)
-	}
-	defer own.Close()
-	if own.Equal(netns.NsHandle(p.Descriptor())) {
+	if p.home.Equal(netns.NsHandle(p.Descriptor())) {
 		return fmt.Errorf("%s is the node's own network namespace", p.handle.Path())
 	}
 	return nil
@@ -57,18 +60,34 @@ func (p Pod) check() error {
 // Descriptor is valid until Close.
 func (p Pod) Descriptor() int { return int(p.handle.Fd()) }
 
-// Close closes the handle.
-func (p Pod) Close() { _ = p.handle.Close() }
+// Close closes the handles.
+func (p Pod) Close() {
+	_ = p.handle.Close()
+	_ = p.home.Close()
+}
 
-// Do runs f on a thread inside the namespace, with a socket there. Sysctls and
-// new sockets are the pod's. Sockets that were opened earlier stay where they are.
-func (p Pod) Do(f func(*rtnl.Conn) error) error {
-	return p.handle.Do(func(ns.NetNS) error {
-		c, err := rtnl.Dial()
-		if err != nil {
-			return err
+// Do runs f inside the namespace, with a socket there. Sysctls and new sockets are
+// the pod's. Sockets that were opened earlier stay where they are.
+//
+// It moves the caller's thread. The library's Do starts another, which slows an ADD.
+func (p Pod) Do(f func(*rtnl.Conn) error) (err error) {
+	runtime.LockOSThread()
+	if err := p.handle.Set(); err != nil {
+		runtime.UnlockOSThread()
+		return fmt.Errorf("enter the pod's network namespace: %w", err)
+	}
+	defer func() {
+		if back := netns.Set(p.home); back != nil {
+			// The thread stays locked, so that nothing else runs on it.
+			err = errors.Join(err, fmt.Errorf("leave the pod's network namespace: %w", back))
+			return
 		}
-		defer c.Close()
-		return f(c)
-	})
+		runtime.UnlockOSThread()
+	}()
+	c, err := rtnl.Dial()
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	return f(c)
 }

@@ -15,9 +15,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// maxDatagram is the most that the kernel puts in one part of a dump.
-const maxDatagram = 32 << 10
-
 // Conn is a routing socket. It is for one goroutine at a time.
 type Conn struct {
 	socket *netlink.Conn
@@ -29,7 +26,7 @@ type Conn struct {
 func Dial() (*Conn, error) {
 	// Without strict checking the kernel ignores a dump's filters, and gives
 	// the host's addresses when asked for a pod's.
-	socket, err := netlink.Dial(unix.NETLINK_ROUTE, &netlink.Config{Strict: true, MessageBufferSize: maxDatagram})
+	socket, err := netlink.Dial(unix.NETLINK_ROUTE, &netlink.Config{Strict: true})
 	if errors.Is(err, unix.ENOPROTOOPT) {
 		return nil, fmt.Errorf("open a netlink socket (Linux 5.4 or later is needed): %w", err)
 	} else if err != nil {

@@ -11,6 +11,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// maxDatagram is the most that the kernel puts in one part of a dump.
+const maxDatagram = 32 << 10
+
 // DumpTries is how often a dump is tried while changes interrupt it.
 const DumpTries = 20
 
