@@ -18,14 +18,11 @@ const (
 	addrGenModeNone = 1 // IN6_ADDR_GEN_MODE_NONE
 )
 
-// A Setting is one thing to give a link. The zero Setting changes nothing.
+// A Setting is one thing to give a link.
 type Setting struct {
 	flags, mask uint32
 	attributes  []byte
 }
-
-// IsZero reports whether s changes nothing.
-func (s Setting) IsZero() bool { return s.mask == 0 && len(s.attributes) == 0 }
 
 func flag(bit uint32, on bool) Setting {
 	if on {
