@@ -3,10 +3,10 @@ package pods
 import (
 	"errors"
 
+	"k3snet.io/k3snet/internal/flannel/leftovers"
 	"k3snet.io/k3snet/internal/kernel/files"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/internal/pods/bridge"
-	"k3snet.io/k3snet/internal/pods/flannel"
 	"k3snet.io/k3snet/internal/pods/ipam"
 )
 
@@ -36,9 +36,9 @@ func (op *operation) audit(store *ipam.Store, reclaim bool) (s survey, changed b
 	for _, a := range s.dead {
 		// No rule may lead to an address when its next pod gets it.
 		owner := s.leases[a]
-		err := op.ports.Remove(Attachment(owner).veth())
-		if pod := flannel.Pod(owner.ContainerID); err == nil && store.Dir == nodeLeases && pod.HasState() {
-			err = pod.Remove(op.links, op.nft, true)
+		err := op.ports.Remove(op.ctx, Attachment(owner).veth())
+		if pod := leftovers.Pod(owner.ContainerID); err == nil && store.Dir == nodeLeases && pod.HasState() {
+			err = pod.Remove(op.ctx, op.links, op.nft, true)
 		}
 		if err == nil {
 			err = store.Drop(a)

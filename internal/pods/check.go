@@ -8,9 +8,9 @@ import (
 	"net/netip"
 	"slices"
 
+	"k3snet.io/k3snet/internal/flannel/leftovers"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/internal/pods/bridge"
-	"k3snet.io/k3snet/internal/pods/flannel"
 	"k3snet.io/k3snet/internal/pods/hostport"
 	"k3snet.io/k3snet/internal/pods/ipam"
 	"k3snet.io/k3snet/internal/pods/shaping"
@@ -154,7 +154,7 @@ func (c *checker) extras() error {
 	if !bridge.IsPodName(c.port.Name) {
 		// Stock flannel ignores the annotations, so only limits that are there
 		// can be compared. Its host ports are portmap's.
-		ifb = flannel.Pod(c.req.ContainerID).IFB()
+		ifb = leftovers.Pod(c.req.ContainerID).IFB()
 		if !c.links.MayExist(ifb) {
 			limits.FromPod = shaping.Limit{}
 		}
@@ -187,7 +187,7 @@ func (c *checker) hostPorts() error {
 	if len(entries) == 0 {
 		return nil
 	}
-	missing, err := c.ports.Missing(entries)
+	missing, err := c.ports.Missing(c.ctx, entries)
 	ports := portsOf(missing, len(c.addresses))
 	c.expect(len(ports) == 0, "the rules for %d host ports are missing or damaged: %v", len(ports), ports[:min(len(ports), 10)])
 	return err

@@ -5,9 +5,9 @@ import (
 	"errors"
 	"maps"
 
+	"k3snet.io/k3snet/internal/flannel/leftovers"
 	"k3snet.io/k3snet/internal/kernel/files"
 	"k3snet.io/k3snet/internal/layout"
-	"k3snet.io/k3snet/internal/pods/flannel"
 )
 
 // reclaim frees what dead pods have left.
@@ -64,9 +64,9 @@ func (n Network) Collect(valid []Attachment) error {
 		}
 	}
 	if n.Name == layout.Network && n.leases() == nodeLeases {
-		for _, pod := range flannel.Pods() {
+		for _, pod := range leftovers.Pods() {
 			if !keep[Attachment{ContainerID: string(pod)}] {
-				errs = append(errs, pod.Remove(op.links, op.nft, true))
+				errs = append(errs, pod.Remove(op.ctx, op.links, op.nft, true))
 			}
 		}
 	}

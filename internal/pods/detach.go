@@ -6,10 +6,10 @@ import (
 	"net/netip"
 	"slices"
 
+	"k3snet.io/k3snet/internal/flannel/leftovers"
 	"k3snet.io/k3snet/internal/kernel/files"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/internal/pods/bridge"
-	"k3snet.io/k3snet/internal/pods/flannel"
 	"k3snet.io/k3snet/internal/pods/ipam"
 )
 
@@ -36,7 +36,7 @@ func (op *operation) detach(a Attachment) error {
 	}
 	var portErr, ifbErr error
 	if rec.HostPorts {
-		portErr = op.ports.Remove(veth)
+		portErr = op.ports.Remove(op.ctx, veth)
 	}
 	vethErr := op.deleteLink(veth)
 	if rec.Limits.FromPod.Rate > 0 {
@@ -57,7 +57,7 @@ func (op *operation) detach(a Attachment) error {
 	}
 	if rec.Leases == nodeLeases {
 		// A rollback leaves this file, so that flannel passes DEL on to us.
-		if err := flannel.Pod(a.ContainerID).RemoveState(); err != nil {
+		if err := leftovers.Pod(a.ContainerID).RemoveState(); err != nil {
 			return err
 		}
 	}
@@ -106,7 +106,7 @@ func (op *operation) deleteLink(name string) error {
 // one from before a reboot, one that flannel made, or one already deleted.
 func (op *operation) detachUnrecorded(a Attachment) error {
 	veth := a.veth()
-	if err := errors.Join(op.ports.Remove(veth), op.deleteLink(veth), op.deleteLink(bridge.IFBName(veth))); err != nil {
+	if err := errors.Join(op.ports.Remove(op.ctx, veth), op.deleteLink(veth), op.deleteLink(bridge.IFBName(veth))); err != nil {
 		return err
 	}
 	// A runtime may leave ipRanges out of a DEL, which hides that the network
@@ -130,7 +130,7 @@ func (op *operation) detachFrom(dir ipam.Dir, a Attachment) error {
 		damaged = damaged || owner == ipam.Owner{}
 		sibling = sibling || owner.ContainerID == a.ContainerID && !owner.Is(ipam.Owner(a))
 	}
-	pod := flannel.Pod(a.ContainerID)
+	pod := leftovers.Pod(a.ContainerID)
 	isFlannels := dir == nodeLeases && pod.HasState()
 	if leased || isFlannels {
 		s, err := op.survey(dir)
@@ -146,7 +146,7 @@ func (op *operation) detachFrom(dir ipam.Dir, a Attachment) error {
 			return errors.New("cannot tell which veth is this pod's, so its address stays leased: try again")
 		}
 		if dir == nodeLeases && !sibling {
-			if err := pod.Remove(op.links, op.nft, isFlannels); err != nil {
+			if err := pod.Remove(op.ctx, op.links, op.nft, isFlannels); err != nil {
 				return err
 			}
 		}

@@ -4,10 +4,10 @@ import (
 	"context"
 	"errors"
 
+	"k3snet.io/k3snet/internal/flannel/leftovers"
 	"k3snet.io/k3snet/internal/kernel/files"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/internal/pods/bridge"
-	"k3snet.io/k3snet/internal/pods/flannel"
 )
 
 // HandToFlannel makes sure that our pods are still deleted once flannel's
@@ -25,7 +25,7 @@ func HandToFlannel(ctx context.Context) error {
 	defer store.Close()
 	leases, err := store.Leases()
 	for _, owner := range leases {
-		pod := flannel.Pod(owner.ContainerID)
+		pod := leftovers.Pod(owner.ContainerID)
 		if !isUnknown(owner) && !pod.HasState() {
 			err = errors.Join(err, pod.Delegate())
 		}

@@ -9,9 +9,9 @@ import (
 	"slices"
 	"strings"
 
+	"k3snet.io/k3snet/internal/flannel/leftovers"
 	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/internal/pods/bridge"
-	"k3snet.io/k3snet/internal/pods/flannel"
 	"k3snet.io/k3snet/internal/pods/hostport"
 )
 
@@ -44,7 +44,7 @@ func HostPortPackets(n layout.PodSettings) (loopback, nonPrimary uint64, err err
 		return 0, 0, err
 	}
 	defer op.close()
-	return op.ports.Packets()
+	return op.ports.Packets(op.ctx)
 }
 
 func (op *operation) validateHostPorts(ports []HostPort) error {
@@ -119,7 +119,7 @@ func portsOf(entries []hostport.Entry, families int) []HostPort {
 }
 
 // cachedPorts returns the host ports of a pod that flannel made.
-func cachedPorts(c flannel.Cached) []HostPort {
+func cachedPorts(c leftovers.Cached) []HostPort {
 	var ports []HostPort
 	for _, m := range c.CapabilityArgs.PortMappings {
 		ip, _ := netip.ParseAddr(m.HostIP)
@@ -131,7 +131,7 @@ func cachedPorts(c flannel.Cached) []HostPort {
 func (op *operation) addHostPorts(entries []hostport.Entry) error {
 	err := op.clashWithFlannel(entries)
 	if err == nil {
-		err = op.ports.Add(op.portSettings(), entries)
+		err = op.ports.Add(op.ctx, op.portSettings(), entries)
 	}
 	if clash := (*hostport.ClashError)(nil); errors.As(err, &clash) {
 		if r, ok := readRecord(clash.Held.Owner); ok && r.Name != "" {
@@ -147,7 +147,7 @@ func (op *operation) addHostPorts(entries []hostport.Entry) error {
 // clashWithFlannel looks among portmap's rules, which would win over ours. Those
 // of a dead pod are removed.
 func (op *operation) clashWithFlannel(entries []hostport.Entry) error {
-	for _, pod := range flannel.Pods() {
+	for _, pod := range leftovers.Pods() {
 		theirs := entriesFor("", cachedPorts(pod.Cached("eth0")), []netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()})
 		wanted, held, clash := hostport.Clash(entries, theirs)
 		if a := (Attachment{string(pod), "eth0"}); !clash || op.links.MayExist(a.veth()) {
@@ -163,7 +163,7 @@ func (op *operation) clashWithFlannel(entries []hostport.Entry) error {
 				return &hostport.ClashError{Wanted: wanted, Held: held}
 			}
 		}
-		if err := pod.Remove(op.links, op.nft, true); err != nil {
+		if err := pod.Remove(op.ctx, op.links, op.nft, true); err != nil {
 			return err
 		}
 	}

@@ -7,9 +7,9 @@ import (
 	"net/netip"
 	"slices"
 
+	"k3snet.io/k3snet/internal/flannel/leftovers"
 	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/internal/pods/bridge"
-	"k3snet.io/k3snet/internal/pods/flannel"
 	"k3snet.io/k3snet/internal/pods/hostport"
 	"k3snet.io/k3snet/internal/pods/ipam"
 	"k3snet.io/k3snet/internal/pods/shaping"
@@ -64,7 +64,7 @@ func List() ([]Pod, error) {
 			pod.Shaped = pod.Shaped || rec.Limits != shaping.Limits{}
 		} else if p := surveyed[l.Name]; p != nil {
 			pod.ContainerID, pod.IfName, pod.Addresses = p.owner.ContainerID, p.owner.IfName, p.addresses
-			pod.Shaped = pod.Shaped || exists[bridge.IFBName(l.Name)] || exists[flannel.Pod(pod.ContainerID).IFB()]
+			pod.Shaped = pod.Shaped || exists[bridge.IFBName(l.Name)] || exists[leftovers.Pod(pod.ContainerID).IFB()]
 			pod.addCached()
 		} else {
 			continue
@@ -82,7 +82,7 @@ func List() ([]Pod, error) {
 
 // addCached fills in what the runtime remembers of the pod's ADD.
 func (p *Pod) addCached() {
-	cached := flannel.Pod(p.ContainerID).Cached(p.IfName)
+	cached := leftovers.Pod(p.ContainerID).Cached(p.IfName)
 	p.HostPorts = cachedPorts(cached)
 	for _, arg := range cached.Args {
 		switch arg[0] {

@@ -7,13 +7,13 @@ import (
 	"net/netip"
 	"slices"
 
+	"k3snet.io/k3snet/internal/flannel/leftovers"
+	"k3snet.io/k3snet/internal/kernel/nft"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/internal/pods/bridge"
-	"k3snet.io/k3snet/internal/pods/flannel"
 	"k3snet.io/k3snet/internal/pods/hostport"
 	"k3snet.io/k3snet/internal/pods/ipam"
-	"k3snet.io/k3snet/internal/pods/nft"
 )
 
 // An operation is one call of this package: a network's settings, with sockets to the kernel.
@@ -57,7 +57,7 @@ func (n Network) openAnyway(ctx context.Context) (*operation, error) {
 			return ok && rec.Network != n.Name
 		}
 	}
-	hasFlannelPods := func() bool { return len(flannel.Pods()) > 0 }
+	hasFlannelPods := func() bool { return len(leftovers.Pods()) > 0 }
 	op.ports = hostport.Table{Links: links, NFT: op.nft, Bridge: op.bridge.Name, SharesLocalnet: hasFlannelPods}
 	return op, nil
 }
@@ -81,10 +81,10 @@ func (op *operation) ensureBridge() (rtnl.Link, bool, error) {
 	var ruleErr error
 	switch {
 	case op.bridge.Promiscuous && bridge.HasNetfilter():
-		ruled, ruleErr = op.nft.EnsureDedupe(br.Name, br.MAC[:], op.bridge.Gateways)
+		ruled, ruleErr = op.ensureDedupe(br)
 	case br.Promiscuous: // as it was found
 		// Without bridge netfilter the routed copy is the only one.
-		ruled, ruleErr = op.nft.Delete(nft.DedupeTable(br.Name), false)
+		ruled, ruleErr = op.removeDedupe(br)
 	}
 	return br, changed || ruled, cmp.Or(err, ruleErr)
 }

@@ -6,13 +6,12 @@ import (
 	"os"
 	"slices"
 
+	"k3snet.io/k3snet/internal/flannel/leftovers"
 	"k3snet.io/k3snet/internal/kernel"
 	"k3snet.io/k3snet/internal/kernel/files"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/internal/pods/bridge"
-	"k3snet.io/k3snet/internal/pods/flannel"
-	"k3snet.io/k3snet/internal/pods/nft"
 )
 
 // Owned lists all that this package made, in the order in which to remove it.
@@ -36,30 +35,19 @@ func Owned(bridgeName string) ([]kernel.Item, error) {
 		br = s.links[i]
 	}
 
-	var items []kernel.Item
-	ports, portsErr := op.ports.Uninstall(true)
-	for _, name := range ports {
-		items = append(items, kernel.Item{Name: name, Remove: func() error { return nil }})
-	}
-	items = append(items, n.item("", func(op *operation) error { _, err := op.ports.Uninstall(false); return err }))
+	items, portsErr := op.ports.Owned(op.ctx)
 	for _, l := range ownedLinks(s.links, br) {
 		items = append(items, n.item("link "+l.Name, func(op *operation) error { return op.links.DeleteLink(l) }))
 	}
-	dedupe := nft.DedupeTable(op.bridge.Name)
-	hasDedupe, dedupeErr := op.nft.Delete(dedupe, true)
-	if hasDedupe {
-		items = append(items, n.item("nftables table bridge "+dedupe.Name, func(op *operation) error {
-			_, err := op.nft.Delete(dedupe, false)
-			return err
-		}))
-	}
+	dedupe, dedupeErr := op.nft.Owned(dedupeTable(op.bridge.Name))
+	items = append(items, dedupe...)
 
 	paths := []string{recordDir, layout.NodeFile, announceFlag, mtuFile}
 	if ownsLeases(s, br) {
 		paths = append(paths, string(nodeLeases))
-		for _, pod := range flannel.Pods() {
+		for _, pod := range leftovers.Pods() {
 			items = append(items, n.item("what flannel made for container "+string(pod), func(op *operation) error {
-				return pod.Remove(op.links, op.nft, true)
+				return pod.Remove(op.ctx, op.links, op.nft, true)
 			}))
 		}
 	}

@@ -92,7 +92,7 @@ func RepairHostPorts(ctx context.Context, settings layout.PodSettings) (changed 
 		return false, err
 	}
 	defer op.close()
-	return op.ports.Sync(op.portSettings())
+	return op.ports.Sync(op.ctx, op.portSettings())
 }
 
 // HasBridgeNetfilter reports whether the br_netfilter module is loaded. Without

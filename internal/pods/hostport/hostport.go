@@ -7,16 +7,17 @@
 package hostport
 
 import (
+	"context"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 
+	"k3snet.io/k3snet/internal/kernel"
+	"k3snet.io/k3snet/internal/kernel/files"
+	"k3snet.io/k3snet/internal/kernel/nft"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/internal/kernel/sysctl"
-	"k3snet.io/k3snet/internal/pods/iptables"
-	"k3snet.io/k3snet/internal/pods/nft"
-	"k3snet.io/k3snet/internal/pods/state"
+	"k3snet.io/k3snet/internal/kernel/xt"
 )
 
 // ClashError means that a running pod has the port.
@@ -28,24 +29,6 @@ func (e *ClashError) Error() string {
 	return fmt.Sprintf("host port %s/%s is in use by the pod at %s", e.Wanted.Host, e.Wanted.Protocol, e.Held.Pod.Addr())
 }
 
-// A backend is one place where rules can be.
-type backend interface {
-	// entries reads the host ports in the kernel.
-	entries() ([]Entry, error)
-	// holds reports whether the rules are exactly those for these entries.
-	holds(a applied, entries []Entry) (bool, error)
-	replace(a applied, entries []Entry) error
-	// drop removes some entries, which are all that their pod has.
-	drop(entries []Entry) error
-	// clear removes everything, and names what there was.
-	clear(dryRun bool) ([]string, error)
-	packets() (map[string]uint64, error)
-}
-
-const backendNFTables = "nftables"
-
-var allBackends = []string{backendNFTables, string(iptables.Legacy), string(iptables.NFT)}
-
 // Table is the node's host ports.
 type Table struct {
 	Links  *rtnl.Conn
@@ -56,178 +39,187 @@ type Table struct {
 	SharesLocalnet func() bool
 }
 
-func (t Table) backend(name string) backend {
-	if name == backendNFTables {
-		return nftBackend{t.NFT}
-	}
-	return &iptablesBackend{flavour: iptables.Flavour(name)}
-}
-
 // Add records and installs one pod's entries.
-func (t Table) Add(s Settings, entries []Entry) error {
-	unlock, err := state.Lock(lockFile)
+func (t Table) Add(ctx context.Context, s Settings, entries []Entry) error {
+	unlock, err := files.Lock(ctx, lockFile)
 	if err != nil {
 		return err
 	}
 	defer unlock()
+	free, err := makeRoom(entries)
+	if err != nil {
+		return err
+	}
+	// The usual case costs the same however many ports there are.
+	if a, known := readApplied(); free && known && t.isCurrent(a, s) {
+		if err := writeClaim(entries); err != nil {
+			return err
+		}
+		if (nftBackend{t.NFT}).add(a, entries) {
+			return t.claimFlows(entries)
+		}
+	}
+	_, err = t.sync(ctx, s, entries)
+	return err
+}
+
+// makeRoom deletes the claim of an earlier pod that had the same ID and got no DEL.
+// It reports whether the claims showed beyond doubt that the entries' ports are free.
+func makeRoom(entries []Entry) (free bool, err error) {
+	claims, err := listClaims()
+	if err != nil {
+		return false, err
+	}
+	free, mine := true, claimOf(entries)
+	for _, c := range claims {
+		if c.owner == mine.owner {
+			free, err = false, errors.Join(err, files.Remove(c.path()))
+		} else if free && c.low <= mine.high && mine.low <= c.high {
+			theirs := c.read()
+			_, _, clash := Clash(entries, theirs)
+			free = theirs != nil && !clash
+		}
+	}
+	return free, err
+}
+
+// isCurrent reports whether a pod can be added to a's rules as they are.
+func (t Table) isCurrent(a applied, s Settings) bool {
+	if !a.Settings.equal(s) || !slices.Contains(a.Bridges, t.Bridge) || !a.onlyNFTables() {
+		return false
+	}
+	if !s.Loopback {
+		return true
+	}
+	value, _ := sysctl.Get(localnet(t.Bridge))
+	return value == "1"
+}
+
+// Remove deletes a pod's host ports, if it has any. It needs no settings.
+func (t Table) Remove(ctx context.Context, owner string) error {
+	isMine := func(c claim) bool { return c.owner == owner }
 	claims, err := listClaims()
 	if err != nil {
 		return err
 	}
-	old, intact := readApplied()
-	intact = intact && old.Settings.equal(s) && slices.Contains(old.Bridges, t.Bridge) && slices.Equal(old.Backends, []string{backendNFTables})
-	mine := claimOf(entries)
-	for _, c := range claims {
-		if c.owner == mine.owner {
-			// An earlier pod under the same ID got no DEL.
-			if err := state.Remove(c.path()); err != nil {
-				return err
-			}
-			intact = false
-		} else if intact && c.low <= mine.high && mine.low <= c.high {
-			theirs := c.read()
-			_, _, clash := Clash(entries, theirs)
-			intact = theirs != nil && !clash
-		}
-	}
-	// The usual case costs the same however many ports there are.
-	localnet := func() bool { value, _ := sysctl.Get(sysctl.IPv4(t.Bridge, "route_localnet")); return value == "1" }
-	if intact && (!s.Loopback || localnet()) {
-		if err := writeClaim(entries); err != nil {
-			return err
-		}
-		if (nftBackend{t.NFT}).add(old, entries) {
-			return t.forgetFlows(entries, false)
-		}
-	}
-	_, err = t.sync(s, entries)
-	return err
-}
-
-// Remove deletes a pod's host ports, if it has any. It needs no settings.
-func (t Table) Remove(owner string) error {
-	isMine := func(c claim) bool { return c.owner == owner }
-	if claims, err := listClaims(); err != nil {
-		return err
-	} else if !slices.ContainsFunc(claims, isMine) {
+	if !slices.ContainsFunc(claims, isMine) {
 		// The claim may have been deleted under the pod.
 		entries, err := nftBackend{t.NFT}.entries()
 		if !slices.ContainsFunc(entries, func(e Entry) bool { return e.Owner == owner }) {
 			return err
 		}
 	}
-	unlock, err := state.Lock(lockFile)
+	unlock, err := files.Lock(ctx, lockFile)
 	if err != nil {
 		return err
 	}
 	defer unlock()
-	claims, err := listClaims()
+	claims, err = listClaims()
 	if err != nil {
 		return err
 	}
 	a, known := readApplied()
 	if !known {
-		a = t.guess(false)
+		a = t.guess(ctx, false)
 	}
 	var entries []Entry
-	i := slices.IndexFunc(claims, isMine)
-	if i >= 0 {
-		entries = claims[i].read()
+	mine := slices.IndexFunc(claims, isMine)
+	if mine >= 0 {
+		entries = claims[mine].read()
 	}
-	others := len(claims) > 1 || len(claims) == 1 && i < 0
+	others := len(claims) > 1 || len(claims) == 1 && mine < 0
 	// The usual case costs the same however many ports there are.
-	if !others || entries == nil || !slices.Equal(a.Backends, []string{backendNFTables}) || (nftBackend{t.NFT}).drop(entries) != nil {
-		if entries, err = t.search(a, owner, others); err != nil {
-			return err
-		}
+	dropped := others && entries != nil && a.onlyNFTables() && (nftBackend{t.NFT}).drop(entries) == nil
+	if !dropped {
+		entries, err = t.search(t.backends(ctx), a, owner, others)
 	}
-	if i >= 0 {
-		if err := state.Remove(claims[i].path()); err != nil {
-			return err
-		}
+	if err == nil && mine >= 0 {
+		err = files.Remove(claims[mine].path())
 	}
-	return t.forgetFlows(entries, true)
+	if err != nil {
+		return err
+	}
+	return t.releaseFlows(entries)
 }
 
-// search removes whatever the kernel has of owner's, and all rules with the last
-// host port.
-func (t Table) search(a applied, owner string, others bool) (removed []Entry, err error) {
-	var drops []func() error
+// search removes whatever the kernel has of owner's, and all rules with the last host port.
+func (t Table) search(all backends, a applied, owner string, others bool) (removed []Entry, err error) {
+	found := map[string][]Entry{}
 	for _, name := range a.Backends {
-		b := t.backend(name)
-		entries, err := b.entries()
-		if err != nil && !errors.Is(err, iptables.ErrNotInstalled) {
+		entries, err := all[name].entries()
+		if err != nil && !errors.Is(err, xt.ErrNotInstalled) {
 			return nil, err
 		}
-		mine := slices.DeleteFunc(slices.Clone(entries), func(e Entry) bool { return e.Owner != owner })
-		if others = others || len(mine) < len(entries); len(mine) > 0 {
-			removed = append(removed, mine...)
-			drops = append(drops, func() error { return b.drop(mine) })
+		for _, e := range entries {
+			if e.Owner == owner {
+				found[name], removed = append(found[name], e), append(removed, e)
+			} else {
+				others = true
+			}
 		}
 	}
 	if !others {
-		_, err := t.clear(a, false)
+		_, err := t.clear(all, a)
 		return removed, err
 	}
-	for _, drop := range drops {
-		err = errors.Join(err, drop())
+	for name, entries := range found {
+		err = errors.Join(err, all[name].drop(entries))
 	}
 	return removed, err
 }
 
 // clear removes all rules from a's backends.
-func (t Table) clear(a applied, dryRun bool) (removed []string, err error) {
-	if a.Loopback && !dryRun {
-		if err := t.lowerLocalnet(a); err != nil {
-			return nil, err // and the guard stays
-		}
+func (t Table) clear(all backends, a applied) (changed bool, err error) {
+	if err := t.lowerLocalnet(a); err != nil {
+		return false, err // and the guard stays
 	}
-	clean := true
-	for _, name := range a.Backends {
-		names, clearErr := t.backend(name).clear(dryRun)
-		removed, clean = append(removed, names...), clean && clearErr == nil
-		if !errors.Is(clearErr, iptables.ErrNotInstalled) {
-			err = errors.Join(err, clearErr)
-		}
+	left, changed, err := all.clear(a.Backends)
+	if len(left) == 0 {
+		err = files.Remove(appliedFile)
 	}
-	if clean && !dryRun {
-		err = state.Remove(appliedFile)
-	}
-	return removed, err
+	return changed, err
 }
 
+func localnet(bridge string) string { return sysctl.IPv4(bridge, "route_localnet") }
+
+// lowerLocalnet turns route_localnet off, if a had it on.
 func (t Table) lowerLocalnet(a applied) (err error) {
-	if t.SharesLocalnet() {
+	if !a.Loopback || t.SharesLocalnet() {
 		return nil
 	}
 	for _, bridge := range a.Bridges {
-		_, setErr := sysctl.EnsureIfPresent(sysctl.IPv4(bridge, "route_localnet"), "0")
-		err = errors.Join(err, setErr)
+		_, failed := sysctl.EnsureIfPresent(localnet(bridge), "0")
+		err = errors.Join(err, failed)
 	}
 	return err
 }
 
-// Uninstall removes every rule and file, and names them.
-func (t Table) Uninstall(dryRun bool) (removed []string, err error) {
+// Owned lists every rule and file. Removing an item uses ctx, but not t.Links.
+func (t Table) Owned(ctx context.Context) (items []kernel.Item, err error) {
+	all, guessed := t.backends(ctx), t.guess(ctx, true)
 	a, known := readApplied()
-	guessed := t.guess(true)
 	if !known {
 		a = guessed
 	}
-	a.Backends = guessed.Backends
-	paths := slices.DeleteFunc([]string{claimDir, appliedFile, lockFile}, func(path string) bool { return !state.Exists(path) })
-	removed, err = t.clear(a, dryRun)
-	for _, path := range paths {
-		if removed = append(removed, path); !dryRun {
-			err = errors.Join(err, os.RemoveAll(path))
+	items = append(items, kernel.Item{Remove: func() error { return t.lowerLocalnet(a) }})
+	for _, name := range guessed.Backends {
+		rules, failed := all[name].owned()
+		err = errors.Join(err, failed)
+		for _, item := range rules {
+			items = append(items, kernel.Item{Name: item.Name, Remove: func() error {
+				if err := t.lowerLocalnet(a); err != nil {
+					return err // and the guard stays
+				}
+				return item.Remove()
+			}})
 		}
 	}
-	return removed, err
+	return append(items, files.Items(claimDir, appliedFile, lockFile)...), err
 }
 
 // Missing returns those of the entries that do not work.
-func (t Table) Missing(entries []Entry) ([]Entry, error) {
-	unlock, err := state.Lock(lockFile)
+func (t Table) Missing(ctx context.Context, entries []Entry) ([]Entry, error) {
+	unlock, err := files.Lock(ctx, lockFile)
 	if err != nil {
 		return nil, err
 	}
@@ -236,7 +228,7 @@ func (t Table) Missing(entries []Entry) ([]Entry, error) {
 	if !known {
 		return entries, nil
 	}
-	b := t.backend(a.Backends[0])
+	b := t.backends(ctx)[a.Backends[0]]
 	inKernel, err := b.entries()
 	if err != nil {
 		return nil, err
@@ -252,11 +244,11 @@ func (t Table) Missing(entries []Entry) ([]Entry, error) {
 
 // Packets counts the connections to host ports on loopback, and on addresses
 // other than the primary ones.
-func (t Table) Packets() (loopback, other uint64, err error) {
+func (t Table) Packets(ctx context.Context) (loopback, other uint64, err error) {
 	a, known := readApplied()
 	if !known {
 		return 0, 0, nil
 	}
-	counts, err := t.backend(a.Backends[0]).packets()
+	counts, err := t.backends(ctx)[a.Backends[0]].packets()
 	return counts[countLoopback], counts[countOther], err
 }

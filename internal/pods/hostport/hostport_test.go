@@ -7,7 +7,9 @@ import (
 	"strings"
 	"testing"
 
-	"k3snet.io/k3snet/internal/pods/iptables"
+	"k3snet.io/k3snet/internal/inet"
+	"k3snet.io/k3snet/internal/kernel/nft"
+	"k3snet.io/k3snet/internal/kernel/xt"
 )
 
 const someVeth = "veth0123456789a"
@@ -65,12 +67,14 @@ func TestEntriesCanBeReadBack(t *testing.T) {
 			CIDRs: []netip.Prefix{netip.MustParsePrefix(pick("0.0.0.0/0", "::/0", "192.0.2.0/24"))}, Primary: []netip.Addr{netip.MustParseAddr("192.0.2.1")}}}
 
 		fromSets, fromRules := map[Entry]bool{}, map[Entry]bool{}
-		for el := range elementsOf(entries) {
-			if e, ok := el.entry(); ok {
-				fromSets[e] = true
+		for _, set := range sets(entries) {
+			for _, el := range set.Elements {
+				if e, ok := entryOf(el); ok {
+					fromSets[e] = true
+				}
 			}
 		}
-		b := iptablesBackend{saved: map[netip.Prefix][]iptables.Line{loopback4: rules(a, loopback4, entries), loopback6: rules(a, loopback6, entries)}}
+		b := iptablesBackend{saved: map[inet.Family][]xt.Line{inet.IPv4: rules(a, inet.IPv4, entries), inet.IPv6: rules(a, inet.IPv6, entries)}}
 		read, _ := b.entries()
 		for _, e := range read {
 			fromRules[e] = true
@@ -85,7 +89,7 @@ func FuzzEntry(f *testing.F) {
 	f.Add(someVeth + " tcp 0.0.0.0:80 10.0.0.2:8080")
 	f.Add(someVeth + ` udp [fe80::1%"x]:53 [fd00::2]:53`)
 	f.Fuzz(func(t *testing.T, text string) {
-		_, _ = element{key: text[:len(text)/2], value: text[len(text)/2:]}.entry()
+		_, _ = entryOf(nft.Element{Key: text[:len(text)/2], Value: text[len(text)/2:]})
 		if e, ok := parseEntry(text); ok && strings.ContainsAny(e.String(), "\"'\\\n%") {
 			t.Fatalf("%q could escape from its rule", e)
 		}

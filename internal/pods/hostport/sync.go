@@ -1,75 +1,87 @@
 package hostport
 
 import (
+	"context"
 	"errors"
 	"slices"
 
-	"github.com/google/nftables"
-
+	"k3snet.io/k3snet/internal/kernel/files"
 	"k3snet.io/k3snet/internal/kernel/sysctl"
-	"k3snet.io/k3snet/internal/pods/iptables"
-	"k3snet.io/k3snet/internal/pods/state"
+	"k3snet.io/k3snet/internal/kernel/xt"
 )
 
 // Sync makes the kernel's rules those of the pods that are running.
-func (t Table) Sync(s Settings) (changed bool, err error) {
-	if claims, err := listClaims(); err != nil {
+func (t Table) Sync(ctx context.Context, s Settings) (changed bool, err error) {
+	if used, err := t.isUsed(ctx, s); !used {
 		return false, err
-	} else if len(claims) == 0 && !state.Exists(appliedFile) {
-		if found, err := t.NFT.Find(nftTable); found == nil {
-			return false, err
-		}
 	}
-	unlock, err := state.Lock(lockFile)
+	unlock, err := files.Lock(ctx, lockFile)
 	if err != nil {
 		return false, err
 	}
 	defer unlock()
-	return t.sync(s, nil)
+	return t.sync(ctx, s, nil)
+}
+
+// isUsed reports whether there is any trace of a host port. The files may have
+// been removed under running pods, so without them it asks the kernel.
+func (t Table) isUsed(ctx context.Context, s Settings) (bool, error) {
+	claims, err := listClaims()
+	if err != nil || len(claims) > 0 || files.Exists(appliedFile) {
+		return err == nil, err
+	}
+	names, all := []string{backendNFTables}, t.backends(ctx)
+	if s.IPTables {
+		names = t.guess(ctx, true).Backends
+	}
+	for _, name := range names {
+		if items, err := all[name].owned(); len(items) > 0 || err != nil {
+			return err == nil, err
+		}
+	}
+	return false, nil
 }
 
 // sync brings everything in line, after claiming the added entries.
-func (t Table) sync(s Settings, added []Entry) (changed bool, err error) {
+func (t Table) sync(ctx context.Context, s Settings, added []Entry) (changed bool, err error) {
+	all := t.backends(ctx)
 	old, known := readApplied()
 	if !known {
-		old = t.guess(s.IPTables)
+		old = t.guess(ctx, s.IPTables)
 	}
-	backends := map[string]backend{}
-	for _, name := range allBackends {
-		backends[name] = t.backend(name)
-	}
-	// A new pod is refused before it has a claim that could not be taken back.
-	name, unusable := choose(s, old.Backends, known)
-	if unusable == nil && len(added) > 0 {
-		_, unusable = backends[name].entries()
-	}
-	if unusable != nil && len(added) > 0 {
-		return false, unusable
+	chosen, unusable := t.choose(ctx, s, old)
+	if len(added) > 0 {
+		// A new pod is refused before it has a claim that could not be taken back.
+		if unusable == nil {
+			_, unusable = all[chosen].entries()
+		}
+		if unusable != nil {
+			return false, unusable
+		}
 	}
 	var inKernel []Entry
 	for _, name := range old.Backends {
-		if b := backends[name]; b != nil {
-			entries, _ := b.entries() // only a second source
-			inKernel = append(inKernel, entries...)
+		entries, err := all[name].entries()
+		// Rules that could not be read must not be replaced: they may be the only record of a pod's ports.
+		mayBeOnlyRecord := !known || name == chosen
+		if err != nil && mayBeOnlyRecord && !errors.Is(err, xt.ErrNotInstalled) {
+			return false, err
 		}
+		inKernel = append(inKernel, entries...)
 	}
 	entries, changed, err := t.gather(inKernel, added)
 	if err != nil {
 		return changed, err
 	}
 	if len(entries) == 0 {
-		cleared, err := t.clear(old, false)
-		return changed || len(cleared) > 0, errors.Join(err, t.forgetFlows(inKernel, true))
+		cleared, err := t.clear(all, old)
+		return changed || cleared, errors.Join(err, t.releaseFlows(inKernel))
 	}
-
 	if unusable != nil {
 		return changed, unusable
 	}
-	now := applied{Version: version, Settings: s, Bridges: old.Bridges, Backends: []string{name}}
-	if !slices.Contains(now.Bridges, t.Bridge) {
-		now.Bridges = append(slices.Clone(now.Bridges), t.Bridge)
-	}
-	now.Backends = append(now.Backends, slices.DeleteFunc(slices.Clone(old.Backends), func(b string) bool { return b == name || backends[b] == nil })...)
+
+	now := old.next(s, t.Bridge, chosen)
 	var errs []error
 	if !known || !now.equal(old) {
 		// A full disk must not keep the rules of running pods from coming back.
@@ -78,38 +90,33 @@ func (t Table) sync(s Settings, added []Entry) (changed bool, err error) {
 	if old.Loopback && !s.Loopback {
 		errs = append(errs, t.lowerLocalnet(old))
 	}
-	if ok, err := backends[name].holds(now, entries); err != nil {
+	written, err := all[chosen].ensure(now, entries)
+	if err != nil {
 		return changed, err
-	} else if !ok {
-		if err := backends[name].replace(now, entries); err != nil {
-			return changed, err
-		}
-		changed = true
-		errs = append(errs, t.forgetFlows(entries, false), t.forgetFlows(without(inKernel, entries), true))
 	}
-	if s.Loopback { // only now that the guard is in place
-		for _, bridge := range now.Bridges {
-			raised, err := sysctl.EnsureIfPresent(sysctl.IPv4(bridge, "route_localnet"), "1")
-			changed, errs = changed || raised, append(errs, err)
+	if written {
+		errs = append(errs, t.claimFlows(entries), t.releaseFlows(without(inKernel, entries)))
+	}
+	finished, err := all.finish(now)
+	return changed || written || finished, errors.Join(append(errs, err)...)
+}
+
+// finish does what must wait for a's rules: it opens loopback, which needs their
+// guard, and clears the backends that were in use before.
+func (all backends) finish(a applied) (changed bool, err error) {
+	if a.Loopback {
+		for _, bridge := range a.Bridges {
+			raised, failed := sysctl.EnsureIfPresent(localnet(bridge), "1")
+			changed, err = changed || raised, errors.Join(err, failed)
 		}
 	}
-	count := len(now.Backends)
-	now.Backends = slices.DeleteFunc(now.Backends, func(other string) bool {
-		if other == name {
-			return false
-		}
-		cleared, err := backends[other].clear(false)
-		changed = changed || len(cleared) > 0
-		// What the host has no program for is left to the daemon, which has both.
-		if !errors.Is(err, iptables.ErrNotInstalled) {
-			errs = append(errs, err)
-		}
-		return err == nil
-	})
-	if len(now.Backends) != count {
-		errs = append(errs, writeJSON(appliedFile, now))
+	earlier := a.Backends[1:]
+	left, cleared, failed := all.clear(earlier)
+	if len(left) < len(earlier) {
+		a.Backends = append([]string{a.Backends[0]}, left...)
+		err = errors.Join(err, writeJSON(appliedFile, a))
 	}
-	return changed, errors.Join(errs...)
+	return changed || cleared, errors.Join(err, failed)
 }
 
 // gather returns the entries of all running pods. It deletes the claims of the
@@ -130,7 +137,7 @@ func (t Table) gather(inKernel, added []Entry) (entries []Entry, changed bool, e
 			continue
 		}
 		changed = true
-		if err := state.Remove(c.path()); err != nil {
+		if err := files.Remove(c.path()); err != nil {
 			return nil, true, err
 		}
 	}
@@ -164,44 +171,4 @@ func without(entries, others []Entry) []Entry {
 		set[e] = true
 	}
 	return slices.DeleteFunc(slices.Clone(entries), func(e Entry) bool { return set[e] })
-}
-
-// guess stands in for a record that is missing or damaged. iptables is run only
-// where it may have been used.
-func (t Table) guess(useIPTables bool) applied {
-	a := applied{Bridges: []string{t.Bridge}, Backends: []string{backendNFTables}}
-	damaged := state.Exists(appliedFile)
-	a.Loopback = damaged || t.hasChain(nftTable.Family, func(c *nftables.Chain) bool { return c.Table.Name == nftTable.Name && c.Name == guardChain })
-	if !useIPTables && !damaged {
-		return a
-	}
-	isOurs := func(c *nftables.Chain) bool { return isOurChain(c.Name) }
-	if (iptables.HasLegacyNAT(false) || iptables.HasLegacyNAT(true)) && iptables.Legacy.Installed() {
-		a.Backends = append(a.Backends, string(iptables.Legacy))
-	}
-	if (t.hasChain(nftables.TableFamilyIPv4, isOurs) || t.hasChain(nftables.TableFamilyIPv6, isOurs)) && iptables.NFT.Installed() {
-		a.Backends = append(a.Backends, string(iptables.NFT))
-	}
-	return a
-}
-
-// choose picks the backend. The daemon's container has both flavours of
-// iptables and the host may have one, so the recorded choice stands wherever
-// it can be run.
-func choose(s Settings, earlier []string, known bool) (string, error) {
-	if !s.IPTables {
-		return backendNFTables, nil
-	}
-	order := []iptables.Flavour{iptables.NFT, iptables.Legacy}
-	if known && earlier[0] != backendNFTables {
-		order = slices.Insert(order, 0, iptables.Flavour(earlier[0]))
-	} else if iptables.HasLegacyNAT(false) || iptables.HasLegacyNAT(true) {
-		slices.Reverse(order)
-	}
-	for _, flavour := range order {
-		if slices.Contains(allBackends, string(flavour)) && flavour.Installed() {
-			return string(flavour), nil
-		}
-	}
-	return "", errors.New("host ports in firewall mode iptables need iptables-save and iptables-restore on the host: install iptables, or use firewall mode nftables")
 }
