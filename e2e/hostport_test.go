@@ -246,3 +246,39 @@ func TestHostPortsByTheThousand(t *testing.T) {
 	n.Lab.Must(errors.Join(p.Del(), small.Check()))
 	wantCNIError(t, n.podWith("more", keys{"portMappings": append(list, list[0])}).Add(), types.ErrInvalidNetworkConfig, "limit of 4096")
 }
+
+func TestHostPortsOutliveTheRunDirectory(t *testing.T) {
+	inEachFirewall(t, func(t *testing.T, n *pluginNode, settings func(func(*podnet.Node)) podnet.Node) {
+		node, l := settings(func(*podnet.Node) {}), n.Lab
+		web, gone := n.addWith("web", mapped(8080, "")), n.addWith("gone", mapped(8081, ""))
+		n.Sh("rm -r /run/k3snet")
+		l.Must(gone.Del())
+		settings(func(*podnet.Node) {})
+		n.repair(node, "hostport")
+		wantRefused(t, l.Outside, n.IP(lab.V4), 8081)
+
+		// Only a rebuilt record can bring the port back from this.
+		n.Sh("nft flush ruleset; if grep -qs nat /proc/net/ip_tables_names; then iptables-legacy -t nat -F; ip6tables-legacy -t nat -F; fi")
+		n.repair(node, "hostport")
+		for _, f := range l.Families() {
+			l.Must(answers(l.Outside, n.IP(f), 8080, web, l.Outside.IP(f)))
+		}
+	})
+}
+
+func TestHostPortRulesAreKnownByWhatTheyMatch(t *testing.T) {
+	inEachFirewall(t, func(t *testing.T, n *pluginNode, settings func(func(*podnet.Node)) podnet.Node) {
+		node, l := settings(func(*podnet.Node) {}), n.Lab
+		web := n.addWith("web", mapped(8080, ""))
+		// Each rule keeps its comment.
+		n.Sh("%s", map[string]string{
+			"nftables": `nft 'flush chain inet k3snet-hostports prerouting; table inet k3snet-hostports { chain prerouting {
+				ip daddr 127.0.0.0/8 return comment "not on 127.0.0.0/8"; ip6 daddr ::1 return comment "not on ::1/128";
+				fib daddr type local return comment "to a local address"; }; }'`,
+			"iptables": `for f in nft legacy; do iptables-$f-save | sed 's/--dport 8080/--dport 8079/' | iptables-$f-restore; done`,
+		}[node.Firewall])
+		wantRefused(t, l.Outside, n.IP(lab.V4), 8080)
+		n.repair(node, "hostport")
+		l.Must(answers(l.Outside, n.IP(lab.V4), 8080, web, l.Outside.IP(lab.V4)))
+	})
+}

@@ -12,6 +12,7 @@ var vmTests = []string{
 	"TestKernelWireGuard",
 	"TestPluginStandsAlone/dual",
 	"TestHostPortTakesOverUDPFlows",
+	"TestHostPortRulesAreKnownByWhatTheyMatch/nftables",
 	"TestFastPath/vxlan-dual-on-ipv4",
 	"TestFastPathRestartAndRemoval",
 	"TestInstallLoadsBridgeNetfilter",

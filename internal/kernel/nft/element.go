@@ -136,8 +136,6 @@ func parseElement(data []byte) (e Element, isEnd bool) {
 		switch kind {
 		case unix.NFTA_SET_ELEM_KEY:
 			e.Key, _ = parseData(value)
-		case nftables.NFTA_SET_ELEM_KEY_END:
-			e.Last, _ = parseData(value)
 		case unix.NFTA_SET_ELEM_DATA:
 			e.Value, e.Verdict = parseData(value)
 		case unix.NFTA_SET_ELEM_FLAGS:

@@ -132,13 +132,12 @@ func (r ListedRule) Masquerades() bool {
 	return found
 }
 
-// listedSet is a set that the kernel has.
-type listedSet struct {
+type namedDeclaration struct {
 	name string
 	declaration
 }
 
-func parseSet(m netlink.Message) (s listedSet) {
+func parseSet(m netlink.Message) (s namedDeclaration) {
 	for kind, value := range kernel.Attributes(m.Data, headerSize) {
 		switch kind {
 		case unix.NFTA_SET_NAME:

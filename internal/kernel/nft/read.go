@@ -131,15 +131,23 @@ func (c *Conn) Packets(id TableID) (map[string]uint64, error) {
 	return counts, err
 }
 
-// ReadSet returns a set with its Elements, if it exists. Of its declaration only
-// Interval is read.
-func (c *Conn) ReadSet(id TableID, set string) (_ Set, exists bool, _ error) {
+// ListedSet is a set that the kernel has.
+type ListedSet struct {
+	Interval bool
+	// RangesByField means that the intervals are of a concatenation, with a range for each field.
+	RangesByField bool
+	Elements      []Element
+}
+
+// ReadSet returns a set whose declaration the caller does not know, if it exists.
+func (c *Conn) ReadSet(id TableID, set string) (s ListedSet, exists bool, _ error) {
 	found, err := list(c, question(unix.NFT_MSG_GETSET, 0, id, name(unix.NFTA_SET_NAME, set)), parseSet)
 	if len(found) == 0 {
-		return Set{}, false, err
+		return s, false, err
 	}
-	s := Set{Name: set, Interval: found[0].flags&unix.NFT_SET_INTERVAL != 0}
-	s.Elements, err = c.Elements(id, s)
+	s.Interval = found[0].flags&unix.NFT_SET_INTERVAL != 0
+	s.RangesByField = s.Interval && found[0].flags&nftables.NFT_SET_CONCAT != 0
+	s.Elements, err = c.Elements(id, Set{Name: set, Interval: s.Interval && !s.RangesByField})
 	return s, true, err
 }
 
@@ -165,8 +173,7 @@ func (c *Conn) Elements(id TableID, s Set) ([]Element, error) {
 	}
 	slices.SortFunc(elements, byKey)
 	elements = slices.Compact(elements) // a hash table that grows meanwhile repeats some
-	// The ranges of a concatenation come with their ends.
-	if s.Interval && !slices.ContainsFunc(elements, func(e Element) bool { return e.Last != "" }) {
+	if s.Interval {
 		closeIntervals(elements, ends)
 	}
 	return elements, nil

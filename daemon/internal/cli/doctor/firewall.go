@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/google/nftables"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
@@ -16,6 +15,7 @@ import (
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/internal/inet"
+	"k3snet.io/k3snet/internal/kernel/nft"
 )
 
 // A flow is traffic that the pod network needs.
@@ -114,8 +114,10 @@ func (f *facts) findBlockages() (blockages []blockage, err error) {
 	if !f.privileged {
 		return nil, errNoRights
 	}
+	conn := &nft.Conn{}
+	defer conn.Close()
 	// A kernel with no nftables has no such rules either.
-	tables, _ := rulewalk.ReadNFTables(&nftables.Conn{})
+	tables, _ := rulewalk.ReadNFTables(conn)
 	tables = slices.DeleteFunc(tables, func(t *rulewalk.Table) bool { return strings.Contains(t.Name, " k3snet") })
 	f.legacy, err = firewall.ListLegacy()
 	for _, t := range f.legacy {

@@ -7,8 +7,12 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/internal/kernel/nft"
+	"k3snet.io/k3snet/internal/kernel/xt"
 )
 
+// builtIn has the chains in the order of their hooks.
 var builtIn = []string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}
 
 // ParseIPTables reads one table as "iptables -S" prints it.
@@ -16,68 +20,36 @@ func ParseIPTables(tool, name string, ipv6 bool, listing string) *Table {
 	chains := map[string][]rule{}
 	t := &Table{Tool: tool, Name: name, ipv4: !ipv6, ipv6: ipv6, rules: func(chain string) ([]rule, bool) { return chains[chain], true }}
 	for line := range strings.Lines(listing) {
-		words := fields(line)
-		if len(words) < 2 {
+		words := strings.SplitN(strings.TrimSpace(line), " ", 3)
+		if len(words) < 3 {
 			continue
 		}
-		switch chain := words[1]; words[0] {
+		command, chain, rest := words[0], words[1], words[2]
+		switch command {
 		case "-P":
 			if hook := slices.Index(builtIn, chain); hook >= 0 {
-				t.bases = append(t.bases, base{chain, Hook(hook), slices.Contains(words, "DROP")})
+				t.bases = append(t.bases, base{chain, nft.Hook(hook), rest == "DROP"})
 			}
 		case "-A":
-			chains[chain] = append(chains[chain], func(p *Packet) (answer, verdict) { return judgeWords(words[2:], p) })
+			chains[chain] = append(chains[chain], func(p *Packet) (answer, verdict) { return judgeSpec(xt.Spec(rest), p) })
 		}
 	}
 	return t
 }
 
-// fields splits a rule into words. Quoted text, which only comments and log
-// prefixes have, becomes one word that cannot be taken for an option.
-func fields(line string) (words []string) {
-	for line = strings.TrimSpace(line); line != ""; line = strings.TrimSpace(line) {
-		var word string
-		if line[0] != '"' {
-			word, line, _ = strings.Cut(line, " ")
-			words = append(words, word)
-			continue
-		}
-		end := 1
-		for ; end < len(line) && line[end] != '"'; end++ {
-			if line[end] == '\\' {
-				end++
-			}
-		}
-		words, line = append(words, `""`), line[min(end+1, len(line)):]
-	}
-	return words
-}
-
-func judgeWords(words []string, p *Packet) (answer, verdict) {
-	matches, invert := yes, false
-	for i := 0; i < len(words); i++ {
-		option, value := words[i], ""
-		if option == "!" {
-			invert = true
-			continue
-		}
-		if !strings.HasPrefix(option, "-") {
-			continue
-		}
-		if i+1 < len(words) && (option == "--comment" || !strings.HasPrefix(words[i+1], "-") && words[i+1] != "!") {
-			i++
-			value = words[i]
-		}
-		switch option {
+func judgeSpec(spec xt.Spec, p *Packet) (answer, verdict) {
+	matches := yes
+	for _, o := range spec.Options() {
+		switch o.Name {
 		case "-j":
-			return matches, target(value, p, matches)
+			return matches, target(o.Value(), p, matches)
 		case "-g":
-			return matches, verdict{goTo, value}
+			return matches, verdict{goTo, o.Value()}
 		}
-		if matches = min(matches, judgeOption(option, value, p).unless(invert)); matches == no {
+		matches = min(matches, judgeOption(o.Name, o.Value(), p).unless(o.Inverted))
+		if matches == no {
 			break
 		}
-		invert = false
 	}
 	return matches, verdict{}
 }
@@ -106,7 +78,7 @@ func judgeOption(option, value string, p *Packet) answer {
 	case "--comment":
 		return yes
 	case "-m":
-		// The options of these are judged below; others may match by default.
+		// These match by their options alone. Any other module may have a condition of its own.
 		if slices.Contains([]string{"comment", "tcp", "udp", "multiport", "conntrack", "state", "mark", "addrtype", "physdev"}, value) {
 			return yes
 		}
@@ -119,7 +91,8 @@ func judgeOption(option, value string, p *Packet) answer {
 	case "-o":
 		return named(p.Out, value)
 	case "-p":
-		return is(value == "all" || value == strconv.Itoa(int(p.Protocol)) || value == map[uint8]string{unix.IPPROTO_TCP: "tcp", unix.IPPROTO_UDP: "udp"}[p.Protocol])
+		name := map[uint8]string{unix.IPPROTO_TCP: "tcp", unix.IPPROTO_UDP: "udp"}[p.Protocol]
+		return is(value == "all" || value == name || value == strconv.Itoa(int(p.Protocol)))
 	case "--dport", "--dports":
 		return is(slices.ContainsFunc(strings.Split(value, ","), func(ports string) bool {
 			first, last, isRange := strings.Cut(ports, ":")
@@ -131,7 +104,7 @@ func judgeOption(option, value string, p *Packet) answer {
 			return low <= int(p.Port) && int(p.Port) <= high
 		}))
 	case "--sport", "--sports":
-		// Rules name the ports of servers, and a flow starts from none of them.
+		// A single source port is a server's, and the packet is a client's.
 		if !strings.Contains(value, ":") {
 			return no
 		}

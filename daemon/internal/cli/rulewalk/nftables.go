@@ -1,46 +1,45 @@
 package rulewalk
 
 import (
-	"bytes"
 	"encoding/binary"
 	"fmt"
-	"slices"
 
-	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"github.com/google/nftables/xt"
-	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/internal/kernel/nft"
 )
 
 // ReadNFTables returns the tables that filter IP, those of iptables-nft among
-// them. Rules and sets are read when a packet first reaches them.
-func ReadNFTables(conn *nftables.Conn) ([]*Table, error) {
-	chains, err := conn.ListChains()
+// them. Rules and sets are read through conn when a packet first reaches them.
+func ReadNFTables(conn *nft.Conn) ([]*Table, error) {
+	chains, err := conn.Chains(nft.AnyFamily)
 	if err != nil {
 		return nil, fmt.Errorf("listing nftables chains: %w", err)
 	}
-	families := map[nftables.TableFamily]string{nftables.TableFamilyIPv4: "ip", nftables.TableFamilyIPv6: "ip6", nftables.TableFamilyINet: "inet"}
 	var tables []*Table
+	byID := map[nft.TableID]*Table{}
 	for _, c := range chains {
-		family, ok := families[c.Table.Family]
-		if !ok || c.Hooknum == nil || c.Type != nftables.ChainTypeFilter {
+		family := c.Table.Family
+		ipv4, ipv6 := family == nft.IP || family == nft.Inet, family == nft.IP6 || family == nft.Inet
+		if !ipv4 && !ipv6 || c.Base.Type != nft.Filter {
 			continue
 		}
-		name := family + " " + c.Table.Name
-		i := slices.IndexFunc(tables, func(t *Table) bool { return t.Name == name })
-		if i < 0 {
-			source := &nftTable{conn: conn, table: c.Table, chains: map[string][]rule{}, sets: map[string]*nftSet{}}
-			i, tables = len(tables), append(tables, &Table{Tool: "nft", Name: name, ipv4: family != "ip6", ipv6: family != "ip", rules: source.rules})
+		t := byID[c.Table]
+		if t == nil {
+			source := &nftTable{conn: conn, id: c.Table, chains: map[string][]rule{}, sets: map[string]*nftSet{}}
+			t = &Table{Tool: "nft", Name: c.Table.String(), ipv4: ipv4, ipv6: ipv6, rules: source.rules}
+			byID[c.Table], tables = t, append(tables, t)
 		}
-		tables[i].bases = append(tables[i].bases, base{c.Name, Hook(*c.Hooknum), c.Policy != nil && *c.Policy == nftables.ChainPolicyDrop})
+		t.bases = append(t.bases, base{c.Name, c.Base.Hook, c.Base.Drops})
 	}
 	return tables, nil
 }
 
 type nftTable struct {
-	conn   *nftables.Conn
-	table  *nftables.Table
+	conn   *nft.Conn
+	id     nft.TableID
 	chains map[string][]rule
 	sets   map[string]*nftSet
 }
@@ -49,13 +48,13 @@ func (t *nftTable) rules(chain string) ([]rule, bool) {
 	if rules, ok := t.chains[chain]; ok {
 		return rules, true
 	}
-	list, err := t.conn.GetRules(t.table, &nftables.Chain{Name: chain})
+	list, err := t.conn.Decode(t.id, chain)
 	if err != nil {
 		return nil, false
 	}
 	var rules []rule
-	for _, r := range list {
-		rules = append(rules, func(p *Packet) (answer, verdict) { return t.judge(r.Exprs, p) })
+	for _, exprs := range list {
+		rules = append(rules, func(p *Packet) (answer, verdict) { return t.judge(exprs, p) })
 	}
 	t.chains[chain] = rules
 	return rules, true
@@ -94,9 +93,9 @@ func (t *nftTable) judge(exprs []expr.Any, p *Packet) (answer, verdict) {
 			inside := min(v.compare(expr.CmpOpGte, e.FromData), v.compare(expr.CmpOpLte, e.ToData))
 			matches = min(matches, inside.unless(e.Op == expr.CmpOpNeq))
 		case *expr.Lookup:
-			found, data := t.set(e.SetName).lookup(&regs, e.SourceRegister)
+			found, element := t.set(e.SetName).lookup(&regs, e.SourceRegister)
 			if e.IsDestRegSet && e.DestRegister == unix.NFT_REG_VERDICT && found != no {
-				return min(matches, found), mappedVerdict(data)
+				return min(matches, found), mappedVerdict(element)
 			}
 			matches = min(matches, found.unless(e.Invert))
 		case *expr.Match:
@@ -138,19 +137,13 @@ func nftVerdict(kind expr.VerdictKind, chain string) verdict {
 	return verdict{action: accept}
 }
 
-// mappedVerdict decodes an element of a verdict map. None at all may be any.
-func mappedVerdict(data []byte) verdict {
-	kind, chain := expr.VerdictAccept, ""
-	attrs, _ := netlink.UnmarshalAttributes(data)
-	for _, a := range attrs {
-		switch {
-		case a.Type == unix.NFTA_VERDICT_CODE && len(a.Data) == 4:
-			kind = expr.VerdictKind(int32(binary.BigEndian.Uint32(a.Data)))
-		case a.Type == unix.NFTA_VERDICT_CHAIN:
-			chain = string(bytes.TrimRight(a.Data, "\x00"))
-		}
+// mappedVerdict reads an element of a verdict map. If it is not known which
+// element the packet finds, that element might accept it.
+func mappedVerdict(found *nft.Element) verdict {
+	if found == nil {
+		return verdict{action: accept}
 	}
-	return nftVerdict(kind, chain)
+	return nftVerdict(found.Verdict.Kind, found.Verdict.Chain)
 }
 
 // xtMatch judges the matches that iptables-nft does not translate.
@@ -190,54 +183,37 @@ func xtMatch(m *expr.Match, p *Packet) answer {
 }
 
 type nftSet struct {
-	readable, interval bool
-	// elements are sorted by key, the end of one interval before the start of
-	// the next.
-	elements []nftables.SetElement
+	nft.ListedSet
+	readable bool
 }
 
 func (t *nftTable) set(name string) *nftSet {
-	if s, ok := t.sets[name]; ok {
-		return s
+	if t.sets[name] == nil {
+		set, exists, err := t.conn.ReadSet(t.id, name)
+		// Ranges within a concatenation are compared field by field, which lookup does not do.
+		t.sets[name] = &nftSet{set, exists && err == nil && !set.RangesByField}
 	}
-	s := &nftSet{}
-	t.sets[name] = s
-	set, err := t.conn.GetSetByName(t.table, name)
-	if err != nil {
-		return s
-	}
-	s.elements, err = t.conn.GetSetElements(set)
-	// Ranges within concatenations are compared field by field, which we do not.
-	s.readable = err == nil && !slices.ContainsFunc(s.elements, func(e nftables.SetElement) bool { return e.KeyEnd != nil })
-	s.interval = set.Interval
-	slices.SortFunc(s.elements, func(a, b nftables.SetElement) int {
-		if c := bytes.Compare(a.Key, b.Key); c != 0 {
-			return c
-		}
-		return int(is(b.IntervalEnd) - is(a.IntervalEnd))
-	})
-	return s
+	return t.sets[name]
 }
 
-func (s *nftSet) lookup(regs *registers, register uint32) (answer, []byte) {
+// lookup also returns the element, if the key is sure to find it.
+func (s *nftSet) lookup(regs *registers, register uint32) (answer, *nft.Element) {
 	if !s.readable {
 		return maybe, nil
 	}
-	if len(s.elements) == 0 {
+	if len(s.Elements) == 0 {
 		return no, nil
 	}
-	key, best := regs.take(register, len(s.elements[0].Key)), no
-	for _, e := range slices.Backward(s.elements) {
-		op := expr.CmpOpEq
-		if s.interval {
-			op = expr.CmpOpGte
+	key, best := regs.take(register, len(s.Elements[0].Key)), no
+	for i, e := range s.Elements {
+		found := key.compare(expr.CmpOpEq, []byte(e.Key))
+		if s.Interval {
+			found = min(key.compare(expr.CmpOpGte, []byte(e.Key)), key.compare(expr.CmpOpLte, []byte(e.Last)))
 		}
-		switch key.compare(op, e.Key) {
-		case yes:
-			return max(best, is(!e.IntervalEnd)), e.Val
-		case maybe:
-			best = maybe
+		if found == yes {
+			return yes, &s.Elements[i]
 		}
+		best = max(best, found)
 	}
 	return best, nil
 }

@@ -22,7 +22,7 @@ func certain(data []byte) bits {
 
 func word(n uint32) bits { return certain(binary.NativeEndian.AppendUint32(nil, n)) }
 
-// slice is unknown where it reaches past b.
+// slice returns a copy of a part of b. What lies past the end of b is unknown.
 func (b bits) slice(offset, length int) bits {
 	part := make(bits, max(0, min(length, 256)))
 	if offset >= 0 && offset < len(b) {
@@ -84,14 +84,15 @@ func (r *registers) load(register uint32, length int) bits {
 	return bits(r[:]).slice(offset(register), length)
 }
 
-// take forgets the value, which an expression unknown to us may replace.
+// take loads a value and then forgets it. An expression that the library left out may
+// overwrite the register before its next use.
 func (r *registers) take(register uint32, length int) bits {
 	b := r.load(register, length)
 	r.store(register, make(bits, len(b)))
 	return b
 }
 
-// unknown is as long as the longest single value.
+// unknown returns a value of which nothing is known, long enough for any field.
 func unknown() bits { return make(bits, 16) }
 
 func meta(key expr.MetaKey, p *Packet) bits {
@@ -128,7 +129,7 @@ func payload(base expr.PayloadBase, p *Packet) bits {
 	addresses := certain(slices.Concat(p.Src.AsSlice(), p.Dst.AsSlice()))
 	switch {
 	case base == expr.PayloadBaseTransportHeader:
-		// Any port that no server has will do for the source.
+		// The source port is 50001, which stands for any client's.
 		return certain(binary.BigEndian.AppendUint16([]byte{0xc3, 0x51}, p.Port))
 	case base != expr.PayloadBaseNetworkHeader:
 		return nil

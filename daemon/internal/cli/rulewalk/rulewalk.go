@@ -1,27 +1,17 @@
 // Package rulewalk follows an imagined packet through the host's firewall, to
 // name the chain that would drop it. It only reads.
 //
-// Not every match can be judged without a real packet. A rule in doubt is
-// taken to drop nothing, and to accept whatever it might: so a chain is named
-// only if the packet has no way through it.
+// Not every match can be judged without a real packet. If a rule may or may not
+// match, its accept counts and its drop does not. So a chain is named only if the
+// packet has no way through it.
 package rulewalk
 
 import (
 	"fmt"
 	"net/netip"
 	"slices"
-)
 
-// Hook is a place in the kernel's path, numbered as netfilter does.
-type Hook int
-
-// The hooks.
-const (
-	Prerouting Hook = iota
-	Input
-	Forward
-	Output
-	Postrouting
+	"k3snet.io/k3snet/internal/kernel/nft"
 )
 
 // Packet is the first of a flow.
@@ -80,11 +70,11 @@ type Table struct {
 
 type base struct {
 	chain string
-	hook  Hook
+	hook  nft.Hook
 	drops bool // the policy
 }
 
-// A rule says what it would do with a packet. It may widen p.MarkBits.
+// A rule says whether it matches a packet, and what it does then. One that sets the mark adds to p.MarkBits.
 type rule func(p *Packet) (answer, verdict)
 
 type answer int
@@ -132,25 +122,26 @@ func (t *Table) Follow(p Packet) (drops []Drop) {
 		return nil
 	}
 	p.local = p.Out == nil
-	hooks := []Hook{Prerouting, Forward, Postrouting}
+	hooks := []nft.Hook{nft.Prerouting, nft.Forward, nft.Postrouting}
 	if p.In == nil {
-		hooks = []Hook{Output, Postrouting}
+		hooks = []nft.Hook{nft.Output, nft.Postrouting}
 	} else if p.Out == nil {
-		hooks = []Hook{Prerouting, Input}
+		hooks = []nft.Hook{nft.Prerouting, nft.Input}
 	}
 	for _, b := range t.bases {
 		if !slices.Contains(hooks, b.hook) {
 			continue
 		}
 		w := walk{table: t, packet: p, budget: 1_000_000}
-		if b.hook == Prerouting {
+		if b.hook == nft.Prerouting {
 			w.packet.Out = nil
 		}
 		end := w.chain(b.chain, 0)
-		if end.falls && b.drops && end.drop == nil {
+		if end.returns && b.drops && end.drop == nil {
 			end.drop = &Drop{Chain: b.chain}
 		}
-		if !end.passes && end.drop != nil && (b.drops || !end.falls) {
+		acceptedByPolicy := end.returns && !b.drops
+		if end.drop != nil && !end.passes && !acceptedByPolicy {
 			d := *end.drop
 			d.Tool, d.Table, d.Base = t.Tool, t.Name, b.chain
 			drops = append(drops, d)
@@ -162,20 +153,22 @@ func (t *Table) Follow(p Packet) (drops []Drop) {
 type walk struct {
 	table  *Table
 	packet Packet
+	// budget is how many more rules may be read, since jumps can multiply them.
 	budget int
 }
 
 // ends are the ways in which a packet may leave a chain.
 type ends struct {
-	passes bool  // accepted, or out of our sight
-	falls  bool  // back to the caller
-	drop   *Drop // the last drop, which is the one that no doubt leads to
+	passes  bool  // it may be accepted, or reach a chain that cannot be read
+	returns bool  // it may go back to the calling chain
+	drop    *Drop // the rule that drops it if it does neither
 }
 
 func (w *walk) chain(name string, depth int) (end ends) {
 	const deepest = 32
 	rules, ok := w.table.rules(name)
-	if w.budget -= len(rules) + 1; !ok || depth > deepest || w.budget < 0 {
+	w.budget -= len(rules) + 1
+	if !ok || depth > deepest || w.budget < 0 {
 		return ends{passes: true}
 	}
 	for i, r := range rules {
@@ -189,7 +182,7 @@ func (w *walk) chain(name string, depth int) (end ends) {
 		case accept:
 			return ends{passes: true}
 		case leave:
-			end.falls = true
+			end.returns = true
 		case drop, reject:
 			if matches == yes {
 				end.drop = &Drop{Chain: name, Rule: i + 1, Reject: v.action == reject}
@@ -199,10 +192,10 @@ func (w *walk) chain(name string, depth int) (end ends) {
 			if inner.passes {
 				return inner
 			}
-			if inner.falls && v.action == jump {
+			if inner.returns && v.action == jump {
 				continue
 			}
-			end.falls = end.falls || inner.falls
+			end.returns = end.returns || inner.returns
 			if matches == yes {
 				end.drop = inner.drop
 			}
@@ -211,6 +204,6 @@ func (w *walk) chain(name string, depth int) (end ends) {
 			return end
 		}
 	}
-	end.falls = true
+	end.returns = true
 	return end
 }
