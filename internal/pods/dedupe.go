@@ -30,8 +30,10 @@ func (op *operation) ensureDedupe(br rtnl.Link) (changed bool, err error) {
 		etherType := [2]uint16{unix.ETH_P_IP, unix.ETH_P_IPV6}[f]
 		routed := slices.Concat(nft.SourceMAC.Is(br.MAC[:]...), nft.EtherType.Is(nft.Port(etherType)...))
 		chain.Rules = append(chain.Rules,
-			nft.NewRule(fmt.Sprintf("sent by the gateway %s at %s", a, br.MAC), routed, nft.Source(f).In(inet.Single(a)), nft.Then(nft.Accept)),
-			nft.NewRule(fmt.Sprintf("routed copy from %s", gateway.Masked()), routed, nft.Source(f).In(gateway), nft.Then(nft.Drop)))
+			nft.NewRule(fmt.Sprintf("sent by the gateway %s at %s", a, br.MAC),
+				routed, nft.Source(f).In(inet.Single(a)), nft.Then(nft.Accept)),
+			nft.NewRule(fmt.Sprintf("routed copy from %s", gateway.Masked()),
+				routed, nft.Source(f).In(gateway), nft.Then(nft.Drop)))
 	}
 	table := nft.Table{ID: dedupeTable(br.Name), Chains: []nft.Chain{chain}}
 	// Each ADD comes here, and HasRules asks the kernel less.

@@ -141,7 +141,11 @@ func (p Pod) removeChains(conn *nft.Conn, f inet.Family) error {
 		if err != nil {
 			return err
 		}
-		jumps = append(jumps, slices.DeleteFunc(rules, func(r nft.ListedRule) bool { return !slices.Contains(chains, r.Verdict().Chain) })...)
+		for _, r := range rules {
+			if slices.Contains(chains, r.Verdict().Chain) {
+				jumps = append(jumps, r)
+			}
+		}
 	}
 	return conn.Delete(table, jumps, chains)
 }

@@ -97,7 +97,8 @@ func TestRelax(t *testing.T) {
 
 func TestWalkDoesNotHoldTheTable(t *testing.T) {
 	c := withFlows(t)
-	sh(t, `ip link set lo up; nft 'add table ip t; add chain ip t c { type filter hook output priority 0; }; add rule ip t c ct state new'`)
+	sh(t, `ip link set lo up
+		nft 'add table ip t; add chain ip t c { type filter hook output priority 0; }; add rule ip t c ct state new'`)
 	conn, err := net.ListenUDP("udp4", nil)
 	must(t, err)
 	defer conn.Close()

@@ -47,7 +47,8 @@ func faulty(t *testing.T, fault func(request netlink.Message, answers []netlink.
 func TestNothingIsWrittenAfterAFailedRead(t *testing.T) {
 	settle(t, isolated(t), guarded())
 	for _, kind := range []netlink.HeaderType{
-		unix.NFT_MSG_GETTABLE, unix.NFT_MSG_GETCHAIN, unix.NFT_MSG_GETRULE, unix.NFT_MSG_GETSET, unix.NFT_MSG_GETOBJ, unix.NFT_MSG_GETSETELEM,
+		unix.NFT_MSG_GETTABLE, unix.NFT_MSG_GETCHAIN, unix.NFT_MSG_GETRULE,
+		unix.NFT_MSG_GETSET, unix.NFT_MSG_GETOBJ, unix.NFT_MSG_GETSETELEM,
 	} {
 		c, writes := faulty(t, func(request netlink.Message, answers []netlink.Message) ([]netlink.Message, error) {
 			if request.Header.Type&0xff == kind {

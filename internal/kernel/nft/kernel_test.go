@@ -74,13 +74,16 @@ func everyExpression() map[string]Exprs {
 	is4, is6, join := IsFamily(v4), IsFamily(v6), func(parts ...Exprs) Exprs { return slices.Concat(parts...) }
 	tcp := Protocol.Is(unix.IPPROTO_TCP)
 	return map[string]Exprs{
-		`iifname "cni0" oifname != "eth0" accept`:   join(InLink.Is(LinkName("cni0")...), OutLink.IsNot(LinkName("eth0")...), Then(Accept)),
-		`iifname "cni1" return`:                     join(InLink.Is([]byte("cni1\x00")...), Then(Return)),
-		"tcp dport 80 jump other":                   join(tcp, DestinationPort.Is(Port(80)...), Then(Jump("other"))),
-		"tcp dport 256 goto other":                  join(tcp, DestinationPort.Is(Port(256)...), Then(Goto("other"))),
-		"@th,96,32 & 0xffffff00 == 0x100 notrack":   join(Transport(12, 4).Masked([]byte{255, 255, 255, 0}).Is(0, 0, 1, 0), NoTrack()),
-		"ip saddr 10.0.0.0/9 ip daddr 10.0.0.1":     join(is4, Source(v4).In(prefixes("10.0.0.0/9")[0]), Destination(v4).In(prefixes("10.0.0.1/32")[0])),
-		"ip6 saddr fd00::/9 ip6 daddr ::1":          join(is6, Source(v6).In(prefixes("fd00::/9")[0]), Destination(v6).In(prefixes("::1/128")[0])),
+		`iifname "cni0" oifname != "eth0" accept`: join(InLink.Is(LinkName("cni0")...),
+			OutLink.IsNot(LinkName("eth0")...), Then(Accept)),
+		`iifname "cni1" return`:                   join(InLink.Is([]byte("cni1\x00")...), Then(Return)),
+		"tcp dport 80 jump other":                 join(tcp, DestinationPort.Is(Port(80)...), Then(Jump("other"))),
+		"tcp dport 256 goto other":                join(tcp, DestinationPort.Is(Port(256)...), Then(Goto("other"))),
+		"@th,96,32 & 0xffffff00 == 0x100 notrack": join(Transport(12, 4).Masked([]byte{255, 255, 255, 0}).Is(0, 0, 1, 0), NoTrack()),
+		"ip saddr 10.0.0.0/9 ip daddr 10.0.0.1": join(is4, Source(v4).In(prefixes("10.0.0.0/9")[0]),
+			Destination(v4).In(prefixes("10.0.0.1/32")[0])),
+		"ip6 saddr fd00::/9 ip6 daddr ::1": join(is6, Source(v6).In(prefixes("fd00::/9")[0]),
+			Destination(v6).In(prefixes("::1/128")[0])),
 		"ct state invalid drop":                     join(IsInvalid(), Then(Drop)),
 		"ct state established,related":              IsEstablished(),
 		"ct status dnat counter packets 0 bytes 0":  join(IsTranslated(), Count()),
@@ -106,10 +109,14 @@ func tableWith(rules ...Rule) Table {
 		intervals("nets", v4, "10.0.0.0/24"),
 		{Name: "lately", Key: AddressType(v4), Dynamic: true, Timeout: 300 * time.Second},
 		{Name: "ports", Key: ConcatType(ProtocolType, PortType), Value: VerdictType,
-			Elements: []Element{{Key: Concat([]byte{6}, Port(22)), Verdict: Jump("other")}, {Key: Concat([]byte{17}, Port(53)), Verdict: Drop}}},
+			Elements: []Element{
+				{Key: Concat([]byte{6}, Port(22)), Verdict: Jump("other")}, {Key: Concat([]byte{17}, Port(53)), Verdict: Drop},
+			}},
 		{Name: "classes", Key: AddressType(v4), Value: nftables.TypeClassID, Interval: true},
 		{Name: "to4", Key: endpoint(v4), Value: endpoint(v4),
-			Elements: []Element{{Key: Concat([]byte{10, 0, 0, 1}, Port(80)), Value: Concat([]byte{10, 0, 0, 2}, Port(8080)), Comment: "web"}}},
+			Elements: []Element{
+				{Key: Concat([]byte{10, 0, 0, 1}, Port(80)), Value: Concat([]byte{10, 0, 0, 2}, Port(8080)), Comment: "web"},
+			}},
 		{Name: "to6", Key: endpoint(v6), Value: endpoint(v6)},
 	}}
 }
@@ -148,7 +155,8 @@ func TestEveryExpressionComesBackAsWritten(t *testing.T) {
 
 func guarded() Table {
 	return Table{ID: testID, Counters: []string{"seen"},
-		Sets: []Set{intervals("nets", v4, "10.0.0.0/24"), {Name: "lately", Key: AddressType(v4), Dynamic: true, Timeout: time.Minute, Size: 8}},
+		Sets: []Set{intervals("nets", v4, "10.0.0.0/24"),
+			{Name: "lately", Key: AddressType(v4), Dynamic: true, Timeout: time.Minute, Size: 8}},
 		Chains: []Chain{{"out", Base{Type: Filter, Hook: Output, Priority: PriorityMangle}, []Rule{
 			NewRule("udp", IsFamily(v4), Protocol.Is(unix.IPPROTO_UDP), Count(), CountIn("seen"), Record("lately", Destination(v4))),
 			NewRule("nets", IsFamily(v4), InSet("nets", Destination(v4)), Then(Drop)),
@@ -161,10 +169,12 @@ func TestDamageIsMended(t *testing.T) {
 	want := sh(t, "nft list ruleset")
 	const nets, udp = `ip daddr @nets drop comment "nets"`, `meta nfproto ipv4 meta l4proto udp counter counter name "seen"`
 	withRules := func(last string) string {
-		return "flush chain inet t out; add rule inet t out " + udp + ` update @lately { ip daddr } comment "udp"; add rule inet t out ` + last
+		return "flush chain inet t out; add rule inet t out " + udp +
+			` update @lately { ip daddr } comment "udp"; add rule inet t out ` + last
 	}
 	withHook := func(hook string) string {
-		return "flush chain inet t out; delete chain inet t out; add chain inet t out { type filter hook " + hook + "; }; " + withRules(nets)
+		return "flush chain inet t out; delete chain inet t out; add chain inet t out { type filter hook " + hook + "; }; " +
+			withRules(nets)
 	}
 	for damage, rulesChange := range map[string]bool{
 		withRules(nets):                           false,
@@ -295,7 +305,8 @@ func TestForeignTablesAreReadAndRemoved(t *testing.T) {
 	}
 	rules, err := c.Rules(id, "")
 	must(t, err)
-	if len(rules) != 3 || rules[0].Comment != "stays" || rules[0].Masquerades() || !rules[1].Masquerades() || rules[2].Verdict() != Jump("pod") {
+	if len(rules) != 3 || rules[0].Comment != "stays" || rules[0].Masquerades() ||
+		!rules[1].Masquerades() || rules[2].Verdict() != Jump("pod") {
 		t.Fatalf("got rules %+v", rules)
 	}
 	must(t, c.Delete(id, rules[2:], []string{"pod"}))

@@ -33,7 +33,7 @@ const (
 func FamilyOf(f inet.Family) Family { return [2]Family{IP, IP6}[f] }
 
 func (f Family) String() string {
-	return map[Family]string{Inet: "inet", IP: "ip", IP6: "ip6", Bridge: "bridge", unix.NFPROTO_ARP: "arp", unix.NFPROTO_NETDEV: "netdev"}[f]
+	return map[Family]string{Inet: "inet", IP: "ip", IP6: "ip6", Bridge: "bridge"}[f]
 }
 
 // TableID names a table.

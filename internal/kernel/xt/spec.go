@@ -101,7 +101,7 @@ func (s Spec) Meaning() string {
 	return strings.Join(terms, " ")
 }
 
-var protocolNumbers = map[string]string{"icmp": "1", "igmp": "2", "tcp": "6", "udp": "17", "ipv6-icmp": "58", "icmpv6": "58", "sctp": "132"}
+var protocolNumbers = map[string]string{"icmp": "1", "igmp": "2", "tcp": "6", "udp": "17", "ipv6-icmp": "58", "sctp": "132"}
 
 // plain gives an option one spelling. It returns no name for one that means nothing.
 func plain(name, value string) (string, string) {

@@ -27,7 +27,8 @@ var rulesByTable = map[string][]Spec{
 		`-p udp --dport 8472 -m u32 --u32 "0>>22&0x3C@12>>8=1" -j DROP`, `-p udp --dport 8472 -m u32 --u32 "0>>22&0x3C@12>>8=16" -j DROP`,
 		`-p udp --dport 8472 -m u32 ! --u32 "4>>8&0xFF=17&&52>>8=0:0,2:0x1000000" -j DROP`,
 		`-m conntrack --ctstate ESTABLISHED,RELATED -j RETURN`, `-m conntrack --ctstate INVALID -j RETURN`,
-		`-m set --match-set SET dst -m set ! --match-set SET src -j DROP`, `-m set ! --match-set SET dst -m set --match-set SET src -j DROP`,
+		`-m set --match-set SET dst -m set ! --match-set SET src -j DROP`,
+		`-m set ! --match-set SET dst -m set --match-set SET src -j DROP`,
 		`-j SET --add-set SET src --exist`, `-m addrtype --dst-type LOCAL -j RETURN`,
 	},
 	"nat": {

@@ -64,7 +64,8 @@ func TestEntriesCanBeReadBack(t *testing.T) {
 			want[e], entries = true, append(entries, e)
 		}
 		a := applied{Bridges: []string{"cni0"}, Settings: Settings{Loopback: random.IntN(2) == 0,
-			CIDRs: []netip.Prefix{netip.MustParsePrefix(pick("0.0.0.0/0", "::/0", "192.0.2.0/24"))}, Primary: []netip.Addr{netip.MustParseAddr("192.0.2.1")}}}
+			CIDRs:   []netip.Prefix{netip.MustParsePrefix(pick("0.0.0.0/0", "::/0", "192.0.2.0/24"))},
+			Primary: []netip.Addr{netip.MustParseAddr("192.0.2.1")}}}
 
 		fromSets, fromRules := map[Entry]bool{}, map[Entry]bool{}
 		for _, set := range sets(entries) {
@@ -74,7 +75,9 @@ func TestEntriesCanBeReadBack(t *testing.T) {
 				}
 			}
 		}
-		b := iptablesBackend{saved: map[inet.Family][]xt.Line{inet.IPv4: rules(a, inet.IPv4, entries), inet.IPv6: rules(a, inet.IPv6, entries)}}
+		b := iptablesBackend{saved: map[inet.Family][]xt.Line{
+			inet.IPv4: rules(a, inet.IPv4, entries), inet.IPv6: rules(a, inet.IPv6, entries),
+		}}
 		read, _ := b.entries()
 		for _, e := range read {
 			fromRules[e] = true

@@ -284,7 +284,8 @@ func (b *iptablesBackend) owned() (items []kernel.Item, err error) {
 	saved, err := b.read()
 	for _, f := range inet.Families {
 		if len(saved[f]) > 0 {
-			items = append(items, kernel.Item{Name: fmt.Sprintf("%s chains %s*", b.tool(f), chainEntry), Remove: func() error { return b.clear(f) }})
+			name := fmt.Sprintf("%s chains %s*", b.tool(f), chainEntry)
+			items = append(items, kernel.Item{Name: name, Remove: func() error { return b.clear(f) }})
 		}
 	}
 	return items, err

@@ -61,7 +61,8 @@ func TestEnsure(t *testing.T) {
 				again, err := step.chain.Ensure(t.Context(), c, tool, ownRules)
 				must(t, err)
 				got := sh(t, "%s -S", tool)
-				if changed != step.changed || again || !strings.Contains(got, "-N OWN "+step.parent+inside) || !strings.Contains(got, "0x1000/0x1000") {
+				if changed != step.changed || again || !strings.Contains(got, "-N OWN "+step.parent+inside) ||
+					!strings.Contains(got, "0x1000/0x1000") {
 					t.Errorf("%s: changed %t, then %t: %s", step.damage, changed, again, got)
 				}
 			}
@@ -79,7 +80,8 @@ func TestEnsure(t *testing.T) {
 			items, err := own.Owned(t.Context(), c, xt.Tools...)
 			must(t, errors.Join(err, kernel.Remove(items), kernel.Remove(items)))
 			names, left := fmt.Sprint(kernel.Names(items)), sh(t, "%s -S", tool)
-			if names != "["+tool.String()+" chain OWN in table filter]" || strings.Contains(left, "OWN") || !strings.Contains(left, "-o a") {
+			if names != "["+tool.String()+" chain OWN in table filter]" || strings.Contains(left, "OWN") ||
+				!strings.Contains(left, "-o a") {
 				t.Errorf("removed %s, and left %s", names, left)
 			}
 		})
