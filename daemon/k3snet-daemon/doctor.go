@@ -77,7 +77,10 @@ func doctorCommand() *cobra.Command {
 	}
 	format := outputFlag(cmd)
 	return withConfig(cmd, func(cfg *config.Config) error {
-		report := doctor.Run(cmd.Context(), *cfg)
+		report, err := doctor.Run(cmd.Context(), *cfg)
+		if err != nil {
+			return err
+		}
 		if err := format.write(cmd.OutOrStdout(), report, report.Print); err != nil || report.OK {
 			return err
 		}

@@ -2,142 +2,141 @@ package plan
 
 import (
 	"cmp"
-	"fmt"
+	"hash/maphash"
+	"iter"
 	"net/netip"
 	"slices"
 
+	"github.com/google/btree"
+
 	"k3snet.io/k3snet/internal/inet"
-	"k3snet.io/k3snet/pkg/config"
 )
 
-// Anything larger than these is a slip of the hand, not one node's pods.
-var shortestPodCIDR = [2]int{8, 32}
-
-// checkRanges finds what is wrong with a node's podCIDRs whatever the other
-// Nodes claim.
-func checkRanges(in Input, ranges []netip.Prefix) string {
-	for i, r := range ranges {
-		f := inet.FamilyOf(r.Addr())
-		switch {
-		case !r.Addr().IsGlobalUnicast() || r.Addr().Is4In6() || r.Addr().Is4() && r.Addr().As4()[0] == 0:
-			return fmt.Sprintf("podCIDR %s is not a unicast network", r)
-		case r.Bits() < shortestPodCIDR[f]:
-			return fmt.Sprintf("podCIDR %s is larger than a /%d", r, shortestPodCIDR[f])
-		case r.Addr().BitLen()-r.Bits() < 2:
-			return fmt.Sprintf("podCIDR %s has no room for a pod", r)
-		case rangeOf(ranges[:i], f).IsValid():
-			return fmt.Sprintf("podCIDR %s is the second of its IP family", r)
-		case r.Contains(in.APIServer):
-			return fmt.Sprintf("podCIDR %s covers the API server's address", r)
-		}
-		// A family that no cluster CIDR mentions is not bounded.
-		bounds := in.Config.ClusterCIDRs
-		if rangeOf(bounds, f).IsValid() && !slices.ContainsFunc(bounds, func(c netip.Prefix) bool { return c.Bits() <= r.Bits() && c.Contains(r.Addr()) }) {
-			return fmt.Sprintf("podCIDR %s is outside the cluster CIDRs %v", r, bounds)
-		}
-		if in.Config.Backend == config.BackendWireGuard && !rangeOf(bounds, f).IsValid() {
-			return fmt.Sprintf("podCIDR %s has no cluster CIDR of its IP family, which WireGuard needs; add one to --cluster-cidr", r)
-		}
-		for _, network := range in.Uplink.Networks {
-			if r.Overlaps(network) {
-				return fmt.Sprintf("podCIDR %s overlaps this node's own network %s", r, network)
-			}
-		}
-	}
-	return ""
+// claim is something of which a Node needs the sole use: a podCIDR, an address
+// that no podCIDR may cover, or an identity.
+type claim struct {
+	identity uint64
+	prefix   netip.Prefix
 }
 
-// seniority orders the claims of two Nodes: the first stands.
-func seniority(a, b *Node) int {
-	last := func(b bool) int {
-		if b {
-			return 1
-		}
-		return 0
-	}
-	size := func(n *Node) int {
-		if r := n.Ranges(); len(r) > 0 {
-			return r[0].Addr().BitLen() - r[0].Bits()
-		}
-		return 0
-	}
-	if c := cmp.Or(
-		last(len(a.PodCIDRs) == 0)-last(len(b.PodCIDRs) == 0),
-		last(a.Deleting)-last(b.Deleting),
-		cmp.Compare(a.Created, b.Created),
-		cmp.Compare(a.Arrival, b.Arrival),
-	); c != 0 {
-		return c
-	}
-	// A daemon that has lost its claim publishes nothing, so one that has
-	// published was not contradicted when it started.
-	silent := func(n *Node) bool { return n.Offer == nil || n.Offer.Flannel }
-	return cmp.Or(last(silent(a))-last(silent(b)), size(a)-size(b), cmp.Compare(a.Name, b.Name))
+// identity is what tells peers apart on the way to them.
+type identity struct {
+	tunnel   string
+	mac      inet.MAC
+	key      string
+	endpoint netip.Addr
 }
 
-// claims finds overlaps in time linear in the number of Nodes. Two prefixes
-// overlap only if one holds the other, and a cluster has few prefix lengths.
+var identitySeed = maphash.MakeSeed()
+
+// claim keeps only a hash. Two identities with the same one merely have their
+// Nodes judged together.
+func (id identity) claim() claim { return claim{identity: maphash.Comparable(identitySeed, id) | 1} }
+
+// onTunnel returns the hop's identity on its tunnel, if it has one.
+func (h Hop) onTunnel() (identity, bool) {
+	return identity{tunnel: h.Tunnel, mac: h.MAC, key: h.Key}, h.Tunnel != ""
+}
+
+// onUnderlay returns the hop's identity on the underlay. WireGuard needs none,
+// as it tells nodes behind one address apart.
+func (h Hop) onUnderlay() (identity, bool) {
+	return identity{endpoint: h.Endpoint}, h.Path != WireGuard && h.Endpoint.IsValid()
+}
+
+func spaceClaims(ranges []netip.Prefix, addrs []netip.Addr) []claim {
+	all := make([]claim, 0, 2*len(ranges)+2*len(addrs))
+	for _, r := range ranges {
+		all = append(all, claim{prefix: r})
+	}
+	for _, a := range addrs {
+		all = append(all, claim{prefix: inet.Single(a)})
+	}
+	return all
+}
+
+func (p *Peer) claims() []claim {
+	all := spaceClaims(p.Ranges, p.Addresses)
+	for _, h := range p.Hops {
+		if id, ok := h.onTunnel(); ok {
+			all = append(all, id.claim())
+		}
+		if id, ok := h.onUnderlay(); ok {
+			all = append(all, id.claim())
+		}
+	}
+	return all
+}
+
+// claims finds the Nodes that a claim collides with.
 type claims struct {
+	tree *btree.BTreeG[claimant]
+	// lengths are those of the podCIDRs. A cluster has few.
 	lengths [2][]int
-	// ranges has each podCIDR that stands. within has, at each of lengths, the
-	// prefix around each podCIDR and node address that stands.
-	ranges map[netip.Prefix]*Node
-	within map[netip.Prefix]*Node
 }
 
-func newClaims(own []netip.Prefix, nodes []*Node) *claims {
-	c := &claims{ranges: make(map[netip.Prefix]*Node, len(nodes)), within: make(map[netip.Prefix]*Node, len(nodes))}
-	note := func(ranges []netip.Prefix) {
-		for _, r := range ranges {
-			if f := inet.FamilyOf(r.Addr()); !slices.Contains(c.lengths[f], r.Bits()) {
-				c.lengths[f] = append(c.lengths[f], r.Bits())
+type claimant struct {
+	claim
+	node *Node
+}
+
+// before puts a prefix ahead of all that it holds, and a claimant with no Node
+// ahead of all with the same claim.
+func (a claimant) before(b claimant) bool {
+	if a.identity != b.identity {
+		return a.identity < b.identity
+	}
+	if c := cmp.Or(a.prefix.Addr().Compare(b.prefix.Addr()), a.prefix.Bits()-b.prefix.Bits()); c != 0 {
+		return c < 0
+	}
+	return b.node != nil && (a.node == nil || a.node.Name < b.node.Name)
+}
+
+func newClaims() *claims { return &claims{tree: btree.NewG(16, claimant.before)} }
+
+func (c claim) isRange() bool { return c.identity == 0 && !c.prefix.IsSingleIP() }
+
+func (cs *claims) add(n *Node, all []claim) {
+	for _, c := range all {
+		cs.tree.ReplaceOrInsert(claimant{c, n})
+		if f := inet.FamilyOf(c.prefix.Addr()); c.isRange() && !slices.Contains(cs.lengths[f], c.prefix.Bits()) {
+			cs.lengths[f] = append(cs.lengths[f], c.prefix.Bits())
+		}
+	}
+}
+
+func (cs *claims) remove(n *Node, all []claim) {
+	for _, c := range all {
+		cs.tree.Delete(claimant{c, n})
+	}
+}
+
+// colliding yields the Nodes with the same identity, or whose podCIDR holds c, or
+// whose podCIDR or address lies in it. Nodes may share an address, as behind a NAT.
+func (cs *claims) colliding(c claim) iter.Seq[*Node] {
+	return func(yield func(*Node) bool) {
+		more := true
+		scan := func(from claim, matches func(claim) bool) {
+			cs.tree.AscendGreaterOrEqual(claimant{claim: from}, func(other claimant) bool {
+				if !more || !matches(other.claim) {
+					return false
+				}
+				more = yield(other.node)
+				return more
+			})
+		}
+		same := func(want claim) { scan(want, func(other claim) bool { return other == want }) }
+		if c.identity != 0 {
+			same(c)
+			return
+		}
+		for _, bits := range cs.lengths[inet.FamilyOf(c.prefix.Addr())] {
+			if bits < c.prefix.Bits() {
+				same(claim{prefix: netip.PrefixFrom(c.prefix.Addr(), bits).Masked()})
 			}
 		}
-	}
-	note(own)
-	for _, n := range nodes {
-		note(n.Ranges())
-	}
-	return c
-}
-
-func (c *claims) around(a netip.Addr, bits int, each func(netip.Prefix)) {
-	for _, length := range c.lengths[inet.FamilyOf(a)] {
-		if length <= bits {
-			p, _ := a.Prefix(length)
-			each(p)
+		if c.isRange() {
+			scan(c, func(other claim) bool { return c.prefix.Contains(other.prefix.Addr()) })
 		}
-	}
-}
-
-// holder returns the node whose podCIDR holds the prefix a/bits.
-func (c *claims) holder(a netip.Addr, bits int) (n *Node) {
-	c.around(a, bits, func(p netip.Prefix) { n = cmp.Or(n, c.ranges[p]) })
-	return n
-}
-
-// conflict returns a standing claim that these would collide with.
-func (c *claims) conflict(ranges []netip.Prefix, addrs []netip.Addr) (*Node, string) {
-	for _, r := range ranges {
-		if n := cmp.Or(c.holder(r.Addr(), r.Bits()), c.within[r]); n != nil {
-			return n, fmt.Sprintf("podCIDR %s overlaps the podCIDR or an address of node %s", r, n.Name)
-		}
-	}
-	for _, a := range addrs {
-		if n := c.holder(a, a.BitLen()); n != nil {
-			return n, fmt.Sprintf("address %s lies in the podCIDR of node %s", a, n.Name)
-		}
-	}
-	return nil, ""
-}
-
-func (c *claims) add(n *Node, ranges []netip.Prefix, addrs []netip.Addr) {
-	mark := func(p netip.Prefix) { c.within[p] = n }
-	for _, r := range ranges {
-		c.ranges[r] = n
-		c.around(r.Addr(), r.Bits(), mark)
-	}
-	for _, a := range addrs {
-		c.around(a, a.BitLen(), mark)
 	}
 }

@@ -63,8 +63,8 @@ func Metric(p netip.Prefix) uint32 {
 }
 
 const (
-	// ProbeMetric is added for the direct route that only probes take.
-	ProbeMetric = 1 << 21
+	// probeMetric is added for the direct route that only probes take.
+	probeMetric = 1 << 21
 	// LastResortMetric is that of routes which reject what no other takes.
 	LastResortMetric = 1 << 30
 )
@@ -82,17 +82,6 @@ func StandIn(v4 netip.Addr) netip.Addr {
 
 // IsStandIn reports whether a is one of StandIn's.
 func IsStandIn(a netip.Addr) bool { return standIns.Contains(a) }
-
-// TunnelGateway returns the next hop of h on its VXLAN device, which a fixed
-// neighbour entry ties to the peer's MAC. For IPv6 it is link-local: many
-// kernels refuse a global on-link gateway that another route covers.
-func (h Hop) TunnelGateway() netip.Addr {
-	if h.CIDR.Addr().Is4() {
-		return h.CIDR.Addr()
-	}
-	m := h.MAC
-	return netip.AddrFrom16([16]byte{0xfe, 0x80, 8: m[0] ^ 2, m[1], m[2], 0xff, 0xfe, m[3], m[4], m[5]})
-}
 
 // CarriesPods tells, by name and alias, the links that can never be the uplink.
 func CarriesPods(bridge, name, alias string) bool {

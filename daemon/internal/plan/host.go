@@ -6,17 +6,17 @@ import "net/netip"
 type Host struct {
 	// Links are those with a usable address or a route, in kernel order.
 	Links []Link
-	// Routes are the main table's unicast routes that are not k3snet's.
-	Routes []Route
+	// Routes are the main table's unicast ones.
+	Routes []HostRoute
 	// ReachLink and ReachSource are how the kernel would reach the target
 	// of --iface-can-reach.
-	ReachLink   int32
+	ReachLink   int
 	ReachSource netip.Addr
 }
 
 // Link is a network interface.
 type Link struct {
-	Index    int32
+	Index    int
 	Name     string
 	MTU      int
 	Loopback bool
@@ -27,10 +27,10 @@ type Link struct {
 	Addresses []netip.Prefix
 }
 
-// Route is a route of the host's.
-type Route struct {
+// HostRoute is a route that is not k3snet's.
+type HostRoute struct {
 	Dst     netip.Prefix
 	Gateway netip.Addr
-	Link    int32
-	MTU     uint32
+	Link    int
+	MTU     int
 }

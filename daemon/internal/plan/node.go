@@ -67,6 +67,9 @@ const (
 	Probed Path = "probed"
 )
 
+// Untunnelled reports whether pod addresses travel over the underlay as they are.
+func (p Path) Untunnelled() bool { return p == Direct || p == External }
+
 // Offer is what a node tells its peers about how to reach its pods.
 type Offer struct {
 	// Paths are those that the node accepts, the most wanted first.
@@ -96,6 +99,9 @@ type Offer struct {
 
 // Accepts reports whether the node takes traffic over p.
 func (o *Offer) Accepts(p Path) bool { return slices.Contains(o.Paths, p) }
+
+// encrypted reports whether pod traffic must never travel in clear.
+func (o *Offer) encrypted() bool { return len(o.Paths) == 1 && o.Paths[0] == WireGuard }
 
 // Ranges returns the Node's podCIDRs: the spec's, or else those that it
 // published.

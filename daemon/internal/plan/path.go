@@ -2,10 +2,10 @@ package plan
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/pkg/config"
@@ -16,8 +16,8 @@ var safestFirst = [...]Path{WireGuard, VXLAN, Direct, External}
 
 // choose picks the path to a podCIDR. Both ends weigh the same two offers in
 // the same way, so they agree without talking.
-func (pl *planner) choose(peer *Offer, cidr netip.Prefix) (best Hop, problem string) {
-	own := &pl.plan.Offer
+func (v *viewpoint) choose(peer *Offer, cidr netip.Prefix) (best Hop, problem error) {
+	own := &v.offer
 	bestRank, problemRank := -1, -1
 	for _, path := range safestFirst {
 		ours, theirs := slices.Index(own.Paths, path), slices.Index(peer.Paths, path)
@@ -30,8 +30,8 @@ func (pl *planner) choose(peer *Offer, cidr netip.Prefix) (best Hop, problem str
 		if bestRank >= 0 && rank >= bestRank {
 			continue
 		}
-		h, why := pl.hop(path, peer, cidr)
-		if why == "" {
+		h, why := v.hop(path, peer, cidr)
+		if why == nil {
 			best, bestRank = h, rank
 		} else if problemRank < 0 || rank > problemRank {
 			problem, problemRank = why, rank // the last resort's reason says most
@@ -39,100 +39,97 @@ func (pl *planner) choose(peer *Offer, cidr netip.Prefix) (best Hop, problem str
 	}
 	switch {
 	case bestRank >= 0:
-		return best, ""
-	case problem != "":
+		return best, nil
+	case problem != nil:
 		return best, problem
-	case pl.plan.Encrypted():
-		return best, fmt.Sprintf("its backend %s disagrees with this node's: this node requires WireGuard", peer.Paths[0])
+	case own.encrypted():
+		return best, disagreement{fmt.Errorf("its backend %s disagrees with this node's: this node requires WireGuard", peer.Paths[0])}
 	}
-	return best, fmt.Sprintf("its backend disagrees with this node's: it accepts %q, this node %q", peer.Paths, own.Paths)
+	return best, disagreement{fmt.Errorf("its backend disagrees with this node's: it accepts %q, this node %q", peer.Paths, own.Paths)}
 }
 
-// Disagrees reports whether a Peer's Problem is that the nodes' settings differ.
-func Disagrees(problem string) bool { return strings.Contains(problem, " disagrees with this node's") }
-
-func (pl *planner) hop(path Path, peer *Offer, cidr netip.Prefix) (h Hop, problem string) {
+func (v *viewpoint) hop(path Path, peer *Offer, cidr netip.Prefix) (h Hop, problem error) {
 	h = Hop{CIDR: cidr, Path: path}
 	switch path {
 	case WireGuard:
-		problem = pl.wireGuard(&h, peer)
+		problem = v.wireGuard(&h, peer)
 	case VXLAN:
-		problem = pl.vxlan(&h, peer)
+		problem = v.vxlan(&h, peer)
 	case Direct:
-		h.Endpoint, problem = pl.direct(&h, peer)
+		h.Endpoint, problem = v.direct(&h, peer)
 	default:
 		h.Endpoint = peer.Local[inet.FamilyOf(cidr.Addr())]
 	}
-	if problem == "" {
-		h.MTU = pl.pathMTU(h, peer.MTU)
+	if problem == nil {
+		h.MTU = v.pathMTU(h, peer.MTU)
 	}
 	return h, problem
 }
 
 // underlayFor returns the family that carries a podCIDR: its own if both nodes
 // have that, else the other. flannel knows only the first case.
-func underlayFor(cidr netip.Prefix, peer *Offer, shared func(inet.Family) bool) (inet.Family, string) {
+func underlayFor(cidr netip.Prefix, peer *Offer, shared func(inet.Family) bool) (inet.Family, error) {
 	f := inet.FamilyOf(cidr.Addr())
 	switch {
 	case shared(f):
-		return f, ""
+		return f, nil
 	case peer.Flannel:
-		return f, fmt.Sprintf("it runs flannel, which needs an %s address on both nodes for %s pods", f, f)
+		return f, fmt.Errorf("it runs flannel, which needs an %s address on both nodes for %s pods", f, f)
 	case shared(f.Other()):
-		return f.Other(), ""
+		return f.Other(), nil
 	}
-	return f, "it has no address of an IP family in which this node has one"
+	return f, errors.New("it has no address of an IP family in which this node has one")
 }
 
 // endpoint returns where a tunnel to the peer goes. Two nodes behind one NAT
 // use their local addresses, since few NATs turn traffic around.
-func (pl *planner) endpoint(peer *Offer, f inet.Family) netip.Addr {
-	if peer.Public[f] == pl.plan.Offer.Public[f] && peer.Local[f].IsValid() {
+func (v *viewpoint) endpoint(peer *Offer, f inet.Family) netip.Addr {
+	if peer.Public[f] == v.offer.Public[f] && peer.Local[f].IsValid() {
 		return peer.Local[f]
 	}
 	return peer.Public[f]
 }
 
-func (pl *planner) vxlan(h *Hop, peer *Offer) string {
-	own := &pl.plan.Offer
+func (v *viewpoint) vxlan(h *Hop, peer *Offer) error {
+	own := &v.offer
 	// flannel never reads a peer's VNI, so a missing one is no mismatch.
 	if peer.VNI != 0 && peer.VNI != own.VNI {
-		return fmt.Sprintf("its VNI %d disagrees with this node's %d", peer.VNI, own.VNI)
+		return disagreement{fmt.Errorf("its VNI %d disagrees with this node's %d", peer.VNI, own.VNI)}
 	}
 	if peer.VXLANPort != 0 && peer.VXLANPort != own.VXLANPort {
-		return fmt.Sprintf("its VXLAN port %d disagrees with this node's %d", peer.VXLANPort, own.VXLANPort)
+		return disagreement{fmt.Errorf("its VXLAN port %d disagrees with this node's %d", peer.VXLANPort, own.VXLANPort)}
 	}
 	f, problem := underlayFor(h.CIDR, peer, func(f inet.Family) bool {
 		return own.MACs[f] != inet.MAC{} && peer.MACs[f] != inet.MAC{} && peer.Public[f].IsValid()
 	})
-	h.Tunnel, h.MAC, h.Endpoint = pl.vxlanNames[f], peer.MACs[f], pl.endpoint(peer, f)
+	h.Tunnel, h.MAC, h.Endpoint = v.vxlanNames[f], peer.MACs[f], v.endpoint(peer, f)
 	return problem
 }
 
 // direct sets h's next hop on the uplink and returns the peer's address there.
-func (pl *planner) direct(h *Hop, peer *Offer) (netip.Addr, string) {
-	own := &pl.plan.Offer
+func (v *viewpoint) direct(h *Hop, peer *Offer) (netip.Addr, error) {
+	own := &v.offer
 	f, problem := underlayFor(h.CIDR, peer, func(f inet.Family) bool { return own.Local[f].IsValid() && peer.Local[f].IsValid() })
 	addr := peer.Local[f]
 	switch {
-	case problem != "":
+	case problem != nil:
 		return addr, problem
-	case !contains(pl.Uplink.OnLink, addr):
-		return addr, fmt.Sprintf("its address %s is not on this node's link, as a direct route needs", addr)
-	case len(peer.OnLink) > 0 && !contains(peer.OnLink, own.Local[f]):
-		return addr, fmt.Sprintf("this node's address %s is not on its link, as a direct route needs", own.Local[f])
+	case !inet.Contains(v.uplink.OnLink, addr):
+		return addr, fmt.Errorf("its address %s is not on this node's link, as a direct route needs", addr)
+	case len(peer.OnLink) > 0 && !inet.Contains(peer.OnLink, own.Local[f]):
+		return addr, fmt.Errorf("this node's address %s is not on its link, as a direct route needs", own.Local[f])
 	}
-	h.Gateway, h.Link = addr, pl.Uplink.Links[f].Index
+	h.Gateway, h.Link = addr, v.uplink.Links[f].Index
 	if h.CIDR.Addr().Is6() && addr.Is4() {
 		h.Gateway = StandIn(addr)
 	}
-	return addr, ""
+	return addr, nil
 }
 
-func (pl *planner) wireGuard(h *Hop, peer *Offer) (problem string) {
-	own, cfg := &pl.plan.Offer, pl.Config.WireGuard
+func (v *viewpoint) wireGuard(h *Hop, peer *Offer) (problem error) {
+	own, cfg := &v.offer, v.cfg.WireGuard
 	if peer.WireGuardKey == "" {
-		return "it has no WireGuard key; give it a wireguardKey in the nodes file"
+		return errors.New("it has no WireGuard key; give it a wireguardKey in the nodes file")
 	}
 	shared := func(f inet.Family) bool { return own.Public[f].IsValid() && peer.Public[f].IsValid() }
 	global6 := func(o *Offer) bool { return !o.Public[inet.IPv6].IsPrivate() }
@@ -140,7 +137,8 @@ func (pl *planner) wireGuard(h *Hop, peer *Offer) (problem string) {
 	h.Tunnel = WireGuardName
 	switch {
 	case cfg.Mode == config.WireGuardSeparate && peer.Flannel:
-		if f, problem = underlayFor(h.CIDR, peer, shared); f == inet.IPv6 {
+		f, problem = underlayFor(h.CIDR, peer, shared)
+		if f == inet.IPv6 {
 			h.Tunnel, port = WireGuard6Name, cfg.PortV6
 		}
 	case cfg.Mode == config.WireGuardIPv4:
@@ -149,56 +147,21 @@ func (pl *planner) wireGuard(h *Hop, peer *Offer) (problem string) {
 	case cfg.Mode == config.WireGuardAuto && peer.Public[inet.IPv4].IsPrivate() && shared(inet.IPv6) && global6(own) && global6(peer):
 		f = inet.IPv6
 	}
-	if problem == "" && !shared(f) {
-		problem = fmt.Sprintf("WireGuard mode %s needs an %s address on both nodes", cfg.Mode, f)
+	if problem == nil && !shared(f) {
+		problem = fmt.Errorf("WireGuard mode %s needs an %s address on both nodes", cfg.Mode, f)
 	}
-	h.Key, h.Endpoint, h.Port = peer.WireGuardKey, pl.endpoint(peer, f), cmp.Or(peer.WireGuardPorts[f], port)
+	h.Key, h.Endpoint, h.Port = peer.WireGuardKey, v.endpoint(peer, f), cmp.Or(peer.WireGuardPorts[f], port)
 	return problem
 }
 
-// offerProbe marks a VXLAN hop for probing, or says why it stays as it is.
-func (pl *planner) offerProbe(h *Hop, peer *Offer) string {
+// considerDirect makes a VXLAN hop a candidate for probing, or says why it is none.
+func (v *viewpoint) considerDirect(h *Hop, peer *Offer) error {
 	switch {
-	case !pl.plan.Offer.Accepts(Probed):
-		return fmt.Sprintf("on VXLAN: rp_filter is strict on %s, which would drop packets during a switch", pl.Uplink.Link().Name)
+	case !v.offer.Accepts(Probed):
+		return fmt.Errorf("rp_filter is strict on %s, which would drop packets during a switch", v.uplink.Link().Name)
 	case !peer.Accepts(Probed):
-		return "on VXLAN: its backend is not auto, or its uplink's rp_filter is strict"
+		return errors.New("its backend is not auto, or its uplink's rp_filter is strict")
 	}
-	if _, problem := pl.direct(h, peer); problem != "" {
-		return "on VXLAN: " + problem
-	}
-	h.Probe = true
-	if !pl.Proven[h.CIDR] {
-		return "on VXLAN: probes with pod addresses do not cross the underlay both ways"
-	}
-	h.Path = Direct
-	return ""
-}
-
-// MaxProbed bounds the peers whose direct path is probed, and so the rate of
-// probes, each of which must be repeated every second.
-const MaxProbed = 256
-
-// limitProbes keeps the candidates nearest to this node in a ring ordered by
-// name. Nearness is mutual, so both ends of a pair keep or drop it.
-func (pl *planner) limitProbes() {
-	var ring []*Peer
-	before := 0
-	for i := range pl.plan.Peers {
-		if peer := &pl.plan.Peers[i]; slices.ContainsFunc(peer.Hops, func(h Hop) bool { return h.Probe }) {
-			ring = append(ring, peer)
-			if peer.Node.Name < pl.Self.Name {
-				before++
-			}
-		}
-	}
-	for i := MaxProbed / 2; i < len(ring)-MaxProbed/2; i++ {
-		peer := ring[(before+i)%len(ring)]
-		peer.Note = fmt.Sprintf("on VXLAN: only %d peers are probed for a direct path", MaxProbed)
-		for j := range peer.Hops {
-			if h := &peer.Hops[j]; h.Probe {
-				h.Path, h.Probe = VXLAN, false
-			}
-		}
-	}
+	_, err := v.direct(h, peer)
+	return err
 }

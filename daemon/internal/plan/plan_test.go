@@ -5,6 +5,7 @@ import (
 	"flag"
 	"fmt"
 	"net/netip"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -28,8 +29,8 @@ func prefixes(texts ...string) (out []netip.Prefix) {
 	return out
 }
 
-// node returns the input of node i, whose uplink has addrs.
-func node(i int, backend string, addrs ...string) Input {
+// node returns the facts of node i, whose uplink has addrs. Nodes has only itself.
+func node(i int, backend string, addrs ...string) Facts {
 	cfg := config.Default()
 	cfg.ClusterCIDRs = prefixes("10.0.0.0/8", "fd00:42::/32")
 	name, option, _ := strings.Cut(backend, "+")
@@ -37,39 +38,52 @@ func node(i int, backend string, addrs ...string) Input {
 	if option == "preferred" {
 		cfg.WireGuard.Encryption = config.EncryptionPreferred
 	}
-	up := &Uplink{MTU: 1500}
-	for _, p := range prefixes(addrs...) {
-		f := inet.FamilyOf(p.Addr())
-		up.Local[f], up.Links[f] = p.Addr(), Link{Index: 2, Name: "eth0", MTU: 1500}
-		up.Networks = append(up.Networks, p.Masked())
-	}
-	up.OnLink = up.Networks
+	uplink := Link{Index: 2, Name: "eth0", MTU: 1500, Addresses: prefixes(addrs...)}
 	self := &Node{
-		Name: fmt.Sprintf("n%04d", i), Created: int64(i), Internal: up.Local.List(), Own: &Own{},
+		Name: fmt.Sprintf("n%04d", i), Created: int64(i), Own: &Own{},
 		PodCIDRs: prefixes(fmt.Sprintf("10.%d.%d.0/24", 42+i/256, i%256), fmt.Sprintf("fd00:42:%x::/64", i)),
 	}
-	return Input{Config: &cfg, Self: self, Uplink: up, WireGuardKey: fmt.Sprint("key", i)}
+	for _, p := range uplink.Addresses {
+		self.Internal = append(self.Internal, p.Addr())
+	}
+	return Facts{
+		Config: &cfg, Name: self.Name, Nodes: []*Node{self}, Synced: true, Host: &Host{Links: []Link{uplink}},
+		WireGuardKey: WireGuardKey{Public: fmt.Sprint("key", i)}, Ownership: Ownership{Owner: Ours},
+	}
+}
+
+func self(f Facts) *Node { return FindNode(f.Nodes, f.Name) }
+
+// among returns f with the others in place of its peers.
+func among(f Facts, others ...*Node) Facts {
+	own := self(f)
+	f.Nodes = append(slices.DeleteFunc(slices.Clone(others), func(n *Node) bool { return n.Name == f.Name }), own)
+	slices.SortFunc(f.Nodes, func(a, b *Node) int { return strings.Compare(a.Name, b.Name) })
+	return f
 }
 
 type fataler interface{ Fatal(...any) }
 
-func mustMake(t fataler, in Input, others ...*Node) *Plan {
-	in.Nodes = others
-	p, err := Make(in)
-	if err != nil {
-		t.Fatal(err)
+func mustMake(t fataler, in Facts, others ...*Node) *Network {
+	p := Make(among(in, others...))
+	if p.Network == nil {
+		t.Fatal(p.Withheld, p.Unplanned)
 	}
-	return p
+	return p.Network
+}
+
+func overlap(a, b []netip.Prefix) bool {
+	return slices.ContainsFunc(a, func(r netip.Prefix) bool { return slices.ContainsFunc(b, r.Overlaps) })
 }
 
 // published returns the Node as its peers see it.
-func published(t fataler, in Input) *Node {
-	n := *in.Self
+func published(t fataler, in Facts) *Node {
+	n := *self(in)
 	n.Offer = &mustMake(t, in).Offer
 	return &n
 }
 
-func pathsOf(p Peer) (paths []Path) {
+func pathsOf(p *Peer) (paths []Path) {
 	for _, h := range p.Hops {
 		paths = append(paths, h.Path)
 	}
@@ -88,9 +102,9 @@ func TestPathOfEachPairOfBackends(t *testing.T) {
 			got := ""
 			for _, theirs := range backends {
 				peer := mustMake(t, node(1, ours, "192.168.1.1/24"), published(t, node(2, theirs, network))).Peers[0]
-				if len(peer.Hops) == 2 && peer.Problem == "" {
+				if len(peer.Hops) == 2 && peer.Problem == nil {
 					got += string(peer.Hops[0].Path[0])
-				} else if len(peer.Hops) == 0 && peer.Problem != "" {
+				} else if len(peer.Hops) == 0 && peer.Problem != nil {
 					got += "-"
 				}
 			}
@@ -103,7 +117,7 @@ func TestPathOfEachPairOfBackends(t *testing.T) {
 
 func TestBothEndsChooseAlike(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		draw := func(i int) Input {
+		draw := func(i int) Facts {
 			var addrs []string
 			net, families := rapid.IntRange(1, 2).Draw(t, "network"), rapid.IntRange(1, 3).Draw(t, "families")
 			if families&1 != 0 {
@@ -113,16 +127,16 @@ func TestBothEndsChooseAlike(t *testing.T) {
 				addrs = append(addrs, fmt.Sprintf("fd00:7:%d::%d/64", net, i))
 			}
 			in := node(i, rapid.SampledFrom(backends).Draw(t, "backend"), addrs...)
-			in.Uplink.MTU = rapid.SampledFrom([]int{1300, 1500, 9000}).Draw(t, "mtu")
-			in.Uplink.Links[inet.IPv4].StrictRP = rapid.Bool().Draw(t, "strict")
-			in.Self.PodCIDRs = rapid.SampledFrom([][]netip.Prefix{in.Self.PodCIDRs, in.Self.PodCIDRs[:1], in.Self.PodCIDRs[1:]}).Draw(t, "pods")
+			in.Host.Links[0].MTU = rapid.SampledFrom([]int{1300, 1500, 9000}).Draw(t, "mtu")
+			in.Host.Links[0].StrictRP = rapid.Bool().Draw(t, "strict")
+			self(in).PodCIDRs = rapid.SampledFrom([][]netip.Prefix{self(in).PodCIDRs, self(in).PodCIDRs[:1], self(in).PodCIDRs[1:]}).Draw(t, "pods")
 			return in
 		}
 		a, b := draw(1), draw(2)
-		view := func(from, to Input) (out []string) {
+		view := func(from, to Facts) (out []string) {
 			p := mustMake(t, from, published(t, to))
 			for _, h := range p.Peers[0].Hops {
-				if p.Encrypted() && h.Path != WireGuard {
+				if p.Offer.encrypted() && h.Path != WireGuard {
 					t.Fatalf("encryption is required, but the path is %s", h.Path)
 				}
 				if h.Tunnel != "" && p.Tunnel(h.Tunnel).Name == "" {
@@ -141,8 +155,8 @@ func TestBothEndsChooseAlike(t *testing.T) {
 func TestClaimsAgreeWithComparingEveryPair(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		in := node(0, "external", "192.168.1.1/24")
-		in.Self.PodCIDRs = in.Self.PodCIDRs[:1]
-		standing := []*Node{in.Self}
+		self(in).PodCIDRs = self(in).PodCIDRs[:1]
+		standing := []*Node{self(in)}
 		var nodes []*Node
 		for i := range rapid.IntRange(1, 12).Draw(t, "count") {
 			addr := func(label string) netip.Addr {
@@ -152,14 +166,14 @@ func TestClaimsAgreeWithComparingEveryPair(t *testing.T) {
 			n.PodCIDRs = []netip.Prefix{netip.PrefixFrom(addr("range"), rapid.IntRange(20, 26).Draw(t, "bits")).Masked()}
 			nodes = append(nodes, n)
 			if !slices.ContainsFunc(standing, func(s *Node) bool {
-				return overlap(s.PodCIDRs, n.PodCIDRs) || contains(s.PodCIDRs, n.Internal[0]) || contains(n.PodCIDRs, s.Internal[0])
+				return overlap(s.PodCIDRs, n.PodCIDRs) || inet.Contains(s.PodCIDRs, n.Internal[0]) || inet.Contains(n.PodCIDRs, s.Internal[0])
 			}) {
 				standing = append(standing, n)
 			}
 		}
 		for _, peer := range mustMake(t, in, nodes...).Peers {
-			if stands := peer.Problem == ""; stands != slices.Contains(standing, peer.Node) {
-				t.Fatalf("%s %v stands: %t (%s)", peer.Node.Name, peer.Node.PodCIDRs, stands, peer.Problem)
+			if stands := peer.Problem == nil; stands != slices.Contains(standing, peer.Node) {
+				t.Fatalf("%s %v stands: %t (%v)", peer.Node.Name, peer.Node.PodCIDRs, stands, peer.Problem)
 			}
 		}
 	})
@@ -177,28 +191,28 @@ func TestWhoseClaimStands(t *testing.T) {
 		winner.PodCIDRs = loser.PodCIDRs
 		weaken(loser, winner)
 		peers := mustMake(t, node(1, "vxlan", "192.168.1.1/24"), loser, winner).Peers
-		if !strings.Contains(peers[0].Problem, winner.Name) || len(peers[1].Hops) != 2 {
+		if !strings.Contains(fmt.Sprint(peers[0].Problem), winner.Name) || len(peers[1].Hops) != 2 {
 			t.Errorf("%s: %+v", name, peers)
 		}
 	}
 
 	in, elder := node(5, "vxlan", "192.168.1.5/24"), published(t, node(2, "vxlan", "192.168.1.2/24"))
-	elder.PodCIDRs = in.Self.PodCIDRs
-	if p := mustMake(t, in, elder); !strings.Contains(p.Conflict, elder.Name) || len(p.Peers[0].Hops) > 0 {
-		t.Errorf("against an older Node: conflict %q, hops %v", p.Conflict, p.Peers[0].Hops)
+	elder.PodCIDRs = self(in).PodCIDRs
+	if p := Make(among(in, elder)); !strings.Contains(fmt.Sprint(p.Withheld), elder.Name) || len(p.Network.Peers[0].Hops) > 0 {
+		t.Errorf("against an older Node: conflict %q, hops %v", p.Withheld, p.Network.Peers[0].Hops)
 	}
 }
 
 func TestOwnRangeThatCannotWork(t *testing.T) {
-	for want, spoil := range map[string]func(*Input){
-		"--pod-cidr is":           func(in *Input) { in.Config.Node.PodCIDRs = prefixes("10.9.0.0/24") },
-		"outside the cluster":     func(in *Input) { in.Config.ClusterCIDRs = prefixes("10.244.0.0/16") },
-		"the node's own network":  func(in *Input) { in.Uplink.Networks = prefixes("10.42.0.0/16") },
-		"IP family is turned off": func(in *Input) { in.Config.Families = config.PerFamily{} },
+	for want, spoil := range map[string]func(*Facts){
+		"--pod-cidr is":           func(in *Facts) { in.Config.Node.PodCIDRs = prefixes("10.9.0.0/24") },
+		"outside the cluster":     func(in *Facts) { in.Config.ClusterCIDRs = prefixes("10.244.0.0/16") },
+		"the node's own network":  func(in *Facts) { in.Host.Links[0].Addresses = prefixes("192.168.1.1/24", "10.42.0.1/16") },
+		"IP family is turned off": func(in *Facts) { in.Config.Families = config.PerFamily{} },
 	} {
 		in := node(1, "vxlan", "192.168.1.1/24")
 		spoil(&in)
-		if _, err := Make(in); !errors.Is(err, ErrMisconfigured) || !strings.Contains(err.Error(), want) {
+		if err := Make(in).Fatal; !errors.Is(err, ErrMisconfigured) || !strings.Contains(err.Error(), want) {
 			t.Errorf("want %q, got %v", want, err)
 		}
 	}
@@ -214,16 +228,16 @@ func TestMTU(t *testing.T) {
 		{"vxlan", "192.168.1.1/24", 1500, 1300, 1300}, {"vxlan", "192.168.1.1/24", 1280, 0, 1280},
 	} {
 		in := node(1, c.backend, c.addr)
-		in.Uplink.MTU, in.Config.MTU = c.uplink, c.set
-		if p := mustMake(t, in); p.MTU != c.is || (p.MTUWarning != "") != (c.uplink == 1280) {
-			t.Errorf("%+v: MTU %d, warning %q", c, p.MTU, p.MTUWarning)
+		in.Host.Links[0].MTU, in.Config.MTU = c.uplink, c.set
+		if p := mustMake(t, in); p.Pods.MTU != c.is || (p.MTUWarning != nil) != (c.uplink == 1280) {
+			t.Errorf("%+v: MTU %d, warning %q", c, p.Pods.MTU, p.MTUWarning)
 		}
 	}
 }
 
 func TestProbedPeersAreBoundedAndMutual(t *testing.T) {
 	const size = MaxProbed + 40
-	var inputs []Input
+	var inputs []Facts
 	var nodes []*Node
 	for i := range size {
 		inputs = append(inputs, node(i, "auto", fmt.Sprintf("192.168.%d.%d/16", i/200, 1+i%200)))
@@ -233,7 +247,7 @@ func TestProbedPeersAreBoundedAndMutual(t *testing.T) {
 	for _, in := range inputs {
 		for _, peer := range mustMake(t, in, nodes...).Peers {
 			if peer.Hops[0].Probe {
-				probed[[2]string{in.Self.Name, peer.Node.Name}] = true
+				probed[[2]string{self(in).Name, peer.Node.Name}] = true
 			}
 		}
 	}
@@ -271,5 +285,19 @@ func TestDerivedValuesNeverChange(t *testing.T) {
 	got := fmt.Sprint(macs, Metric(ranges[0]), StandIn(addr), " ", VXLANName(inet.IPv6, 1<<24-1))
 	if want := "[62:15:5e:33:9b:6a 8e:e4:d9:ae:da:56] 828709 fe80::6b33:736e:c000:201 k3snet6.1677721"; got != want {
 		t.Errorf("got %s, want %s", got, want)
+	}
+}
+
+func TestRulesDoNotGrowWithTheCluster(t *testing.T) {
+	for _, backend := range backends {
+		in := node(0, backend, "192.168.0.1/16", "fd00:7::1/64")
+		var nodes []*Node
+		for i := 1; i < 200; i++ {
+			nodes = append(nodes, published(t, node(i, backend, fmt.Sprintf("192.168.1.%d/16", i), fmt.Sprintf("fd00:7::1:%x/64", i))))
+		}
+		small, large := mustMake(t, in), mustMake(t, in, nodes...)
+		if last := large.Peers[198]; !reflect.DeepEqual(small.Rules, large.Rules) || len(last.Hops) != 2 {
+			t.Errorf("%s: the rules differ, or the last peer has no hops: %+v", backend, last)
+		}
 	}
 }

@@ -17,8 +17,72 @@ var ErrNoPodCIDR = errors.New("waiting for a podCIDR")
 // ErrMisconfigured marks errors that only another configuration can mend.
 var ErrMisconfigured = errors.New("the configuration does not fit this node")
 
-// OwnRanges returns the node's podCIDRs in the families in use, IPv4 first.
-func OwnRanges(cfg *config.Config, self *Node) ([]netip.Prefix, error) {
+// viewpoint is all about this node that a peer's plan depends on.
+type viewpoint struct {
+	cfg       *config.Config
+	name      string
+	apiServer netip.Addr
+	podCIDRs  []netip.Prefix
+	addresses []netip.Addr
+	// uplink and offer are empty while the host allows no network.
+	uplink *Uplink
+	offer  Offer
+	// vxlanNames are by underlay family.
+	vxlanNames [2]string
+}
+
+func (v *viewpoint) has(f inet.Family) bool { return inet.First(v.podCIDRs, f).IsValid() }
+
+// viewpoint returns one that serves to judge claims even beside an error.
+func (pl *Planner) viewpoint(f Facts, self *Node, podCIDRs []netip.Prefix) (viewpoint, error) {
+	v := viewpoint{cfg: f.Config, name: self.Name, apiServer: f.APIServer, podCIDRs: podCIDRs, uplink: &Uplink{}}
+	for _, family := range inet.Families {
+		v.vxlanNames[family] = VXLANName(family, f.Config.VXLAN.VNI)
+	}
+	previous := ""
+	if last := f.Last.Network; last != nil {
+		previous = last.Uplink.Link().Name
+	}
+	uplink, err := pl.uplinks.choose(f.Host, f.Config.Node, self, previous)
+	if err != nil {
+		return v, err
+	}
+	v.uplink = uplink
+	if err := v.checkOwnRanges(); err != nil {
+		return v, err
+	}
+	offer, err := v.ownOffer(self, f.WireGuardKey.Public, keptMACs(f.Last.Network, self, podCIDRs))
+	if err != nil {
+		return v, OfferError{err}
+	}
+	offered := *self
+	offered.Offer = &offer
+	v.offer, v.addresses = offer, outside(podCIDRs, offered.Addresses())
+	return v, nil
+}
+
+// OfferError means that the uplink is known, but what to publish is not.
+type OfferError struct{ error }
+
+// keptMACs returns the tunnel MACs that peers know, unless they were derived
+// from a podCIDR that may now go to another node.
+func keptMACs(last *Network, self *Node, podCIDRs []netip.Prefix) (macs [2]inet.MAC) {
+	switch published := self.Offer; {
+	case self.Listed:
+	case last != nil && last.Self.UID == self.UID && slices.Equal(last.PodCIDRs, podCIDRs):
+		macs = last.Offer.MACs
+	case published != nil && (published.Flannel || slices.Equal(published.PodCIDRs, podCIDRs)):
+		macs = published.MACs
+	}
+	return macs
+}
+
+// ownRanges returns the node's podCIDRs in the families in use, IPv4 first.
+func ownRanges(f Facts, self *Node) ([]netip.Prefix, error) {
+	cfg := f.Config
+	if self == nil {
+		return nil, fmt.Errorf("waiting for a node named %q to appear in %s", f.Name, cmp.Or(cfg.Node.NodesFile, "the cluster"))
+	}
 	given, allocated := sorted(cfg.Node.PodCIDRs), sorted(self.PodCIDRs)
 	ranges := allocated
 	if len(given) > 0 {
@@ -49,19 +113,19 @@ func inUse(cfg *config.Config, ranges []netip.Prefix) []netip.Prefix {
 	return slices.DeleteFunc(slices.Clone(ranges), off)
 }
 
-func checkOwnRanges(in Input, podCIDRs []netip.Prefix) error {
-	for _, r := range slices.Concat(podCIDRs, in.Config.ClusterCIDRs) {
-		if r.Contains(in.APIServer) {
-			return fmt.Errorf("%w: the pod range %s covers the API server's address %s; narrow it to what pods use", ErrMisconfigured, r, in.APIServer)
+func (v *viewpoint) checkOwnRanges() error {
+	for _, r := range slices.Concat(v.podCIDRs, v.cfg.ClusterCIDRs) {
+		if r.Contains(v.apiServer) {
+			return fmt.Errorf("%w: the pod range %s covers the API server's address %s; narrow it to what pods use", ErrMisconfigured, r, v.apiServer)
 		}
-		for _, network := range in.Uplink.Networks {
+		for _, network := range v.uplink.Networks {
 			if r.Overlaps(network) {
 				return fmt.Errorf("%w: the pod range %s overlaps the node's own network %s; give the pods another range", ErrMisconfigured, r, network)
 			}
 		}
 	}
-	if problem := checkRanges(in, podCIDRs); problem != "" {
-		return fmt.Errorf("%w: this node's %s", ErrMisconfigured, problem)
+	if err := v.checkRanges(v.podCIDRs); err != nil {
+		return fmt.Errorf("%w: this node's %w", ErrMisconfigured, err)
 	}
 	return nil
 }
@@ -88,31 +152,31 @@ func paths(cfg *config.Config) (accepted []Path, backendType string) {
 	return []Path{VXLAN, Direct, External}, "vxlan"
 }
 
-func ownOffer(in Input, podCIDRs []netip.Prefix) (Offer, error) {
-	cfg, up := in.Config, in.Uplink
-	if in.Self.Own.Problem != "" {
-		return Offer{}, errors.New(in.Self.Own.Problem)
+func (v *viewpoint) ownOffer(self *Node, wireGuardKey string, kept [2]inet.MAC) (Offer, error) {
+	cfg, up, podCIDRs := v.cfg, v.uplink, v.podCIDRs
+	if self.Own.Problem != "" {
+		return Offer{}, errors.New(self.Own.Problem)
 	}
 	o := Offer{Local: up.Local, MTU: cmp.Or(cfg.UnderlayMTU, up.MTU), PodCIDRs: podCIDRs}
 	o.Paths, o.BackendType = paths(cfg)
 	if len(up.OnLink) <= MaxOnLink {
 		o.OnLink = up.OnLink
 	}
-	if up.Links[inet.IPv4].StrictRP && rangeOf(podCIDRs, inet.IPv4).IsValid() {
+	if up.Links[inet.IPv4].StrictRP && v.has(inet.IPv4) {
 		o.Paths = slices.DeleteFunc(o.Paths, func(p Path) bool { return p == Probed })
 	}
 
 	var external inet.Pair
 	if cfg.ExternalIP {
-		external = inet.PairOf(in.Self.External...)
+		external = inet.PairOf(self.External...)
 	}
 	for _, f := range inet.Families {
 		// Peers that read a nodes file know only the addresses in it.
-		if in.Self.Listed && !in.Self.Offer.Public[f].IsValid() {
+		if self.Listed && !self.Offer.Public[f].IsValid() {
 			o.Local[f] = netip.Addr{}
 		}
 		if o.Local[f].IsValid() {
-			o.Public[f] = cmp.Or(in.Self.Own.Overwrite[f], external[f], up.Public[f], o.Local[f])
+			o.Public[f] = cmp.Or(self.Own.Overwrite[f], external[f], up.Public[f], o.Local[f])
 		}
 	}
 	if o.Local == (inet.Pair{}) {
@@ -120,7 +184,7 @@ func ownOffer(in Input, podCIDRs []netip.Prefix) (Offer, error) {
 	}
 
 	if o.Accepts(WireGuard) {
-		o.WireGuardKey = in.WireGuardKey
+		o.WireGuardKey = wireGuardKey
 		o.WireGuardPorts = [2]int{cfg.WireGuard.Port, cfg.WireGuard.Port}
 		if cfg.WireGuard.Mode == config.WireGuardSeparate {
 			o.WireGuardPorts[inet.IPv6] = cfg.WireGuard.PortV6
@@ -130,7 +194,7 @@ func ownOffer(in Input, podCIDRs []netip.Prefix) (Offer, error) {
 	for _, f := range inet.Families {
 		switch needed := macs[f] != (inet.MAC{}); {
 		case needed && o.Accepts(VXLAN):
-			o.VNI, o.VXLANPort, o.MACs[f] = cfg.VXLAN.VNI, cfg.VXLAN.Port, cmp.Or(in.MACs[f], macs[f])
+			o.VNI, o.VXLANPort, o.MACs[f] = cfg.VXLAN.VNI, cfg.VXLAN.Port, cmp.Or(kept[f], macs[f])
 		case !needed && (!o.Accepts(WireGuard) || cfg.WireGuard.Mode == config.WireGuardSeparate):
 			o.Public[f] = netip.Addr{} // no pod traffic travels in this family
 		}

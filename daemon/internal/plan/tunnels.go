@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"time"
 
 	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/pkg/config"
@@ -11,6 +12,46 @@ import (
 
 // Below this a link loses IPv6 altogether.
 const minIPv6MTU = 1280
+
+// Tunnel is a device that carries pod traffic. It has the network address of
+// each of the node's podCIDRs, which is the source of the node's own traffic.
+type Tunnel struct {
+	// Name is ours. An adopted device has it as its alias.
+	Name string
+	// Device has no index while the tunnel does not exist.
+	Device Device
+	// Path is VXLAN or WireGuard.
+	Path Path
+	Port int
+	MTU  int
+
+	// The rest is for VXLAN.
+	Local             netip.Addr
+	VNI               int
+	GBP               bool
+	MAC               inet.MAC
+	NoChecksumOffload bool
+}
+
+// WireGuardSettings hold for all WireGuard devices and peers.
+type WireGuardSettings struct {
+	PrivateKey [32]byte
+	Keepalive  time.Duration
+}
+
+// TunnelSysctls returns the settings that a tunnel needs before it comes up.
+func (n *Network) TunnelSysctls(device string, strictRP bool) []Sysctl {
+	settings := []Sysctl{{"ipv6/conf/" + device + "/accept_ra", "0"}, {"ipv6/conf/" + device + "/accept_dad", "0"}}
+	// One end of a pair changes path before the other. A filter that is off
+	// stays off: a loose one costs each packet a second route lookup.
+	if strictRP {
+		settings = append(settings, Sysctl{"ipv4/conf/" + device + "/rp_filter", "2"})
+	}
+	if n.Has(inet.IPv6) {
+		settings = append(settings, Sysctl{"ipv6/conf/" + device + "/disable_ipv6", "0"})
+	}
+	return settings
+}
 
 // Overhead returns what a path adds to a packet sent to endpoint. WireGuard
 // gets IPv6's figure in both families, since a peer may roam between them.
@@ -27,8 +68,8 @@ func Overhead(path Path, endpoint netip.Addr) int {
 }
 
 // limit applies the configured MTU, and IPv6's minimum if needed.
-func (pl *planner) limit(mtu int, ipv6 bool) int {
-	mtu = min(mtu, cmp.Or(pl.Config.MTU, mtu))
+func (v *viewpoint) limit(mtu int, ipv6 bool) int {
+	mtu = min(mtu, cmp.Or(v.cfg.MTU, mtu))
 	if ipv6 {
 		return max(mtu, minIPv6MTU)
 	}
@@ -36,43 +77,50 @@ func (pl *planner) limit(mtu int, ipv6 bool) int {
 }
 
 // pathMTU is bounded by both nodes' uplinks and by the route between them.
-func (pl *planner) pathMTU(h Hop, peerMTU int) int {
-	mtu := cmp.Or(pl.Config.UnderlayMTU, pl.Uplink.MTUTowards(h.Endpoint))
-	return pl.limit(min(mtu, cmp.Or(peerMTU, mtu))-Overhead(h.Path, h.Endpoint), h.CIDR.Addr().Is6())
+func (v *viewpoint) pathMTU(h Hop, peerMTU int) int {
+	mtu := cmp.Or(v.cfg.UnderlayMTU, v.uplink.MTUTowards(h.Endpoint))
+	return v.limit(min(mtu, cmp.Or(peerMTU, mtu))-Overhead(h.Path, h.Endpoint), h.CIDR.Addr().Is6())
 }
 
-func (pl *planner) planTunnels() {
-	p, cfg := pl.plan, pl.Config
-	for _, f := range inet.Families {
-		if mac := p.Offer.MACs[f]; mac != (inet.MAC{}) {
-			p.Tunnels = append(p.Tunnels, Tunnel{
-				Name: pl.vxlanNames[f], Path: VXLAN, Port: cfg.VXLAN.Port,
-				Local: p.Offer.Local[f], VNI: cfg.VXLAN.VNI, GBP: cfg.VXLAN.GBP, MAC: mac,
+func (v *viewpoint) tunnels(devices map[string]Device, secondWireGuard bool) (tunnels []Tunnel) {
+	add := func(t Tunnel) {
+		t.Device = cmp.Or(devices[t.Name], Device{Name: t.Name})
+		t.MTU = v.limit(v.offer.MTU-Overhead(t.Path, t.Local), v.has(inet.IPv6))
+		tunnels = append(tunnels, t)
+	}
+	vxlan := v.cfg.VXLAN
+	for f, mac := range v.offer.MACs {
+		if mac != (inet.MAC{}) {
+			add(Tunnel{
+				Name: v.vxlanNames[f], Path: VXLAN, Port: vxlan.Port, Local: v.offer.Local[f],
+				VNI: vxlan.VNI, GBP: vxlan.GBP, MAC: mac, NoChecksumOffload: !vxlan.ChecksumOffload,
 			})
 		}
 	}
-	if p.Offer.Accepts(WireGuard) {
-		p.Tunnels = append(p.Tunnels, Tunnel{Name: WireGuardName, Path: WireGuard, Port: cfg.WireGuard.Port})
+	if v.offer.Accepts(WireGuard) {
+		add(Tunnel{Name: WireGuardName, Path: WireGuard, Port: v.cfg.WireGuard.Port})
 	}
-	if pl.separateIPv6 {
-		p.Tunnels = append(p.Tunnels, Tunnel{Name: WireGuard6Name, Path: WireGuard, Port: cfg.WireGuard.PortV6})
+	if secondWireGuard {
+		add(Tunnel{Name: WireGuard6Name, Path: WireGuard, Port: v.cfg.WireGuard.PortV6})
 	}
+	return tunnels
+}
 
-	ipv6 := p.Range(inet.IPv6).IsValid()
-	fits := p.Offer.MTU
-	for i := range p.Tunnels {
-		t := &p.Tunnels[i]
-		room := p.Offer.MTU - Overhead(t.Path, t.Local)
-		t.MTU, fits = pl.limit(room, ipv6), min(fits, room)
+// podMTU returns that of new pods. adopted is set if flannel's pods may still run.
+func (v *viewpoint) podMTU(tunnels []Tunnel, adopted bool) (mtu int, warning error) {
+	fits := v.offer.MTU
+	for _, t := range tunnels {
+		fits = min(fits, v.offer.MTU-Overhead(t.Path, t.Local))
 	}
-	p.MTU = cmp.Or(cfg.MTU, fits)
+	mtu = fits
 	// flannel gives pods IPv4's figure in both families. A bridge with less would
 	// stall their open connections wherever ICMP is filtered.
-	if pl.Adopted && cfg.MTU == 0 && cfg.Backend != config.BackendWireGuard && len(p.Tunnels) > 0 {
-		p.MTU = p.Offer.MTU - Overhead(VXLAN, netip.IPv4Unspecified())
+	if adopted && v.cfg.Backend != config.BackendWireGuard && len(tunnels) > 0 {
+		mtu = v.offer.MTU - Overhead(VXLAN, netip.IPv4Unspecified())
 	}
-	if ipv6 && min(p.MTU, fits) < minIPv6MTU {
-		p.MTUWarning = fmt.Sprintf("only %d bytes fit a pod's packet, but IPv6 needs %d: large packets are sent in fragments", min(p.MTU, fits), minIPv6MTU)
-		p.MTU = max(p.MTU, minIPv6MTU)
+	mtu = cmp.Or(v.cfg.MTU, mtu)
+	if room := min(mtu, fits); v.has(inet.IPv6) && room < minIPv6MTU {
+		return max(mtu, minIPv6MTU), fmt.Errorf("only %d bytes fit a pod's packet, but IPv6 needs %d: large packets are sent in fragments", room, minIPv6MTU)
 	}
+	return mtu, nil
 }

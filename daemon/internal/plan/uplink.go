@@ -54,10 +54,10 @@ func (u *Uplink) MTUTowards(a netip.Addr) int {
 	return u.MTU
 }
 
-// SelectUplink picks the uplink: by the selector flags, else by the public address,
+// selectUplink picks the uplink: by the selector flags, else by the public address,
 // else by the Node's InternalIP, else the interface named previous (whose
 // address may have changed before the Node's), else by the default route.
-func SelectUplink(host Host, cfg config.Node, self *Node, previous string) (*Uplink, error) {
+func selectUplink(host Host, cfg config.Node, self *Node, previous string) (*Uplink, error) {
 	u := &Uplink{Public: inet.PairOf(slices.Concat(self.Own.Public[:], []netip.Addr{cfg.PublicIP, cfg.PublicIPv6})...)}
 	selectors := len(cfg.Interfaces) > 0 || len(cfg.InterfaceRegexps) > 0 || cfg.InterfaceCanReach.IsValid()
 	switch {
@@ -83,6 +83,23 @@ func SelectUplink(host Host, cfg config.Node, self *Node, previous string) (*Upl
 	}
 	u.complete(host, slices.Concat(u.Public[:], self.Internal))
 	return u, nil
+}
+
+// uplinkCache keeps the last choice, which reads all of the host's routes.
+type uplinkCache struct {
+	host     *Host
+	self     *Node
+	previous string
+	uplink   *Uplink
+	err      error
+}
+
+func (c *uplinkCache) choose(host *Host, cfg config.Node, self *Node, previous string) (*Uplink, error) {
+	if c.host != host || c.self != self || c.previous != previous {
+		uplink, err := selectUplink(*host, cfg, self, previous)
+		*c = uplinkCache{host, self, previous, uplink, err}
+	}
+	return c.uplink, c.err
 }
 
 func hasUsedInternalIP(self *Node, previous string) bool {
@@ -156,7 +173,7 @@ func (u *Uplink) byRegexp(host Host, re *regexp.Regexp) bool {
 }
 
 func (u *Uplink) byDefaultRoute(host Host) bool {
-	return slices.ContainsFunc(host.Routes, func(r Route) bool { return r.Dst.Bits() == 0 && u.takeLink(host.link(r.Link)) })
+	return slices.ContainsFunc(host.Routes, func(r HostRoute) bool { return r.Dst.Bits() == 0 && u.takeLink(host.link(r.Link)) })
 }
 
 // take uses a, unless its family has an address already.
@@ -218,7 +235,7 @@ func (u *Uplink) complete(host Host, preferred []netip.Addr) {
 
 	narrow := false
 	for _, r := range host.Routes {
-		if mtu := cmp.Or(int(r.MTU), host.link(r.Link).MTU); mtu != 0 {
+		if mtu := cmp.Or(r.MTU, host.link(r.Link).MTU); mtu != 0 {
 			u.egress = append(u.egress, egress{r.Dst, mtu})
 			narrow = narrow || mtu < u.MTU
 		}
@@ -233,7 +250,7 @@ func (l Link) has(a netip.Addr) bool {
 	return slices.ContainsFunc(l.Addresses, func(p netip.Prefix) bool { return p.Addr() == a })
 }
 
-func (h Host) link(index int32) Link {
+func (h Host) link(index int) Link {
 	return h.find(func(l Link) bool { return l.Index == index })
 }
 

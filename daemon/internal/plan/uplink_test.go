@@ -18,7 +18,7 @@ func TestSelectUplink(t *testing.T) {
 			{Index: 3, Name: "eth1", MTU: 9000, Addresses: []netip.Prefix{prefix("192.0.2.1/24"), prefix("192.0.2.2/24"), prefix("fd00::1/64"), prefix("fd00::2/64")}},
 			{Index: 4, Name: "bare", MTU: 1500},
 		},
-		Routes:    []Route{{Dst: prefix("0.0.0.0/0"), Gateway: addr("10.0.2.2"), Link: 2}},
+		Routes:    []HostRoute{{Dst: prefix("0.0.0.0/0"), Gateway: addr("10.0.2.2"), Link: 2}},
 		ReachLink: 3, ReachSource: addr("192.0.2.2"),
 	}
 	second := []netip.Addr{addr("192.0.2.2")}
@@ -46,7 +46,7 @@ func TestSelectUplink(t *testing.T) {
 		{name: "NAT without", cfg: config.Node{PublicIP: addr("203.0.113.1")}, want: "also name the interface with --iface"},
 		{name: "no fallback", cfg: config.Node{Interfaces: []string{"eht1"}}, want: "matches --iface eht1 (there are nat0 10.0.2.15, eth1 192.0.2.1)"},
 	} {
-		u, err := SelectUplink(host, c.cfg, &Node{Internal: c.internal, Own: &c.own}, c.previous)
+		u, err := selectUplink(host, c.cfg, &Node{Internal: c.internal, Own: &c.own}, c.previous)
 		got := fmt.Sprint(err)
 		if err == nil {
 			got = fmt.Sprint(u.Link().Name, " ", u.Local.List())

@@ -28,13 +28,13 @@ type directState struct {
 
 type pin struct {
 	source netip.Addr
-	link   int32
+	link   int
 }
 
 type directPath struct {
 	cidr    netip.Prefix
 	gateway netip.Addr
-	link    int32
+	link    int
 	proven  bool
 	// unanswered and unheard count rounds since each last happened.
 	unanswered, unheard int
@@ -44,7 +44,7 @@ type directPath struct {
 func (p *Prober) followPaths(change *Change) {
 	old := p.direct.paths
 	p.direct.paths = map[netip.Addr]*directPath{}
-	for _, peer := range p.plan.Peers {
+	for _, peer := range p.network.Probed {
 		for _, h := range peer.Hops {
 			if !h.Probe {
 				continue
@@ -68,7 +68,7 @@ func (p *Prober) directRound(change *Change) {
 	for to, path := range p.direct.paths {
 		change.Proven = path.judge() || change.Proven
 		f := inet.FamilyOf(to)
-		p.send(p.directSocket(f, pin{p.plan.Range(f).Addr().Next(), path.link}), to, 0, kindDirect, func() { path.unanswered = 0 })
+		p.send(p.directSocket(f, pin{inet.First(p.network.PodCIDRs, f).Addr().Next(), path.link}), to, 0, kindDirect, func() { path.unanswered = 0 })
 	}
 }
 
@@ -93,7 +93,8 @@ func (p *Prober) directSocket(f inet.Family, want pin) *socket {
 func (d *directPath) judge() bool {
 	was := d.proven
 	// The peer's rounds drift against ours, so one may pass without its echo.
-	if d.good++; d.unanswered > 0 || d.unheard > 1 {
+	d.good++
+	if d.unanswered > 0 || d.unheard > 1 {
 		d.good = 0
 	}
 	switch {

@@ -3,6 +3,7 @@ package probe
 import (
 	"maps"
 	"net/netip"
+	"slices"
 
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/internal/inet"
@@ -55,6 +56,7 @@ type healthState struct {
 }
 
 type target struct {
+	peer    string
 	hop     plan.Hop
 	inner   netip.Addr
 	verdict Verdict
@@ -66,8 +68,8 @@ type target struct {
 	// This round's answers: the node's, and the largest over the pod path.
 	nodeUp  bool
 	largest int
-	// The search for the MTU: passes did, and fails did not. tried are this
-	// round's sizes.
+	// In the search for the MTU, passes is the largest size that was answered and
+	// fails the smallest above it that was not. tried are this round's sizes.
 	passes, fails int
 	tried         []int
 }
@@ -84,21 +86,19 @@ func inner(peer *plan.Node, h plan.Hop) netip.Addr {
 }
 
 // forgetTargets drops what is known of hops that have gone or changed.
-func (p *Prober) forgetTargets(change *Change) {
+func (p *Prober) forgetTargets(last *plan.Network, change *Change) {
 	h := &p.health
-	kept := make(map[netip.Prefix]*target, len(h.targets))
-	for _, peer := range p.plan.Peers {
-		for _, hop := range peer.Hops {
-			if t := h.targets[hop.CIDR]; t != nil && t.hop == hop && t.inner == inner(peer.Node, hop) {
-				kept[hop.CIDR] = t
+	for was, is := range plan.Changes(last, p.network) {
+		for _, hop := range was.Hops {
+			t := h.targets[hop.CIDR]
+			if t == nil || slices.Contains(is.Hops, hop) && t.inner == inner(is.Node, hop) {
+				continue
 			}
+			change.Verdicts = change.Verdicts || t.verdict.Fault()
+			delete(h.targets, hop.CIDR)
+			delete(h.suspects, hop.CIDR)
 		}
 	}
-	h.targets = kept
-	maps.DeleteFunc(h.suspects, func(cidr netip.Prefix, t *target) bool {
-		change.Verdicts = change.Verdicts || kept[cidr] == nil && t.verdict.Fault()
-		return kept[cidr] == nil
-	})
 }
 
 func (p *Prober) healthRound(change *Change) {
@@ -109,8 +109,10 @@ func (p *Prober) healthRound(change *Change) {
 		}
 		before := t.verdict
 		h.counts[t.judge()]++
-		if h.suspects[t.hop.CIDR] = t; t.losses == 0 {
+		if t.losses == 0 {
 			delete(h.suspects, t.hop.CIDR)
+		} else {
+			h.suspects[t.hop.CIDR] = t
 		}
 		if t.verdict != before && (t.verdict.Fault() || before.Fault()) {
 			change.Verdicts, change.Fault = true, change.Fault || t.verdict.Fault()
@@ -125,16 +127,17 @@ func (p *Prober) healthRound(change *Change) {
 		}
 		p.visit(t)
 	}
-	peers, limit := p.plan.Peers, len(h.probed)+perRound
+	peers, limit := p.network.Peers, len(h.probed)+perRound
 	for range min(len(peers), 20*perRound) {
 		if len(h.probed) >= limit {
 			break
 		}
 		h.cursor = (h.cursor + 1) % len(peers)
+		node := peers[h.cursor].Node
 		for _, hop := range peers[h.cursor].Hops {
 			t := h.targets[hop.CIDR]
 			if t == nil {
-				t = &target{hop: hop, inner: inner(peers[h.cursor].Node, hop), verdict: Verdict{State: Unknown}, visited: -restRounds}
+				t = &target{peer: node.Name, hop: hop, inner: inner(node, hop), verdict: Verdict{State: Unknown}, visited: -restRounds}
 				h.targets[hop.CIDR] = t
 			}
 			if t.inner.IsValid() && h.round-t.visited >= restRounds {
@@ -188,7 +191,8 @@ func (t *target) judge() State {
 	case t.nodeUp:
 		now = Blocked
 	}
-	if t.losses++; now != t.last {
+	t.losses++
+	if now != t.last {
 		t.losses = 2
 	}
 	t.last = now
@@ -210,6 +214,18 @@ func (p *Prober) Verdict(cidr netip.Prefix) Verdict {
 		return t.verdict
 	}
 	return Verdict{State: Unknown}
+}
+
+// failing names the peers with a fault, some of them twice.
+func (p *Prober) failing() (names []string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, t := range p.health.suspects {
+		if t.verdict.Fault() {
+			names = append(names, t.peer)
+		}
+	}
+	return names
 }
 
 // Counts returns how many visits have looked like each state.

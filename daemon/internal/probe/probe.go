@@ -23,10 +23,8 @@ const (
 
 // Prober is safe for concurrent use.
 type Prober struct {
-	changed func(Change)
-
 	mu      sync.Mutex
-	plan    *plan.Plan
+	network *plan.Network
 	sockets [2]*socket
 	token   uint64
 	// pending holds what to do on the answer to each probe of this round.
@@ -43,21 +41,21 @@ type Change struct {
 	Proven bool
 }
 
-// New returns a Prober. changed must not block.
-func New(changed func(Change)) *Prober {
+// New returns a Prober that knows of no peer.
+func New() *Prober {
 	return &Prober{
-		changed: changed, token: rand.Uint64(), pending: map[uint64]func(){},
+		token: rand.Uint64(), pending: map[uint64]func(){},
 		health: healthState{targets: map[netip.Prefix]*target{}, suspects: map[netip.Prefix]*target{}, counts: map[State]uint64{}},
 		direct: directState{paths: map[netip.Addr]*directPath{}},
 	}
 }
 
-// SetPlan gives the peers to probe from the next round on.
-func (p *Prober) SetPlan(pl *plan.Plan) error {
+// SetNetwork gives the peers to probe from the next round on.
+func (p *Prober) SetNetwork(n *plan.Network) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, f := range inet.Families {
-		if !pl.Range(f).IsValid() && !pl.Offer.Local[f].IsValid() {
+		if !n.Has(f) && !n.Offer.Local[f].IsValid() {
 			continue
 		}
 		if err := p.listen(f); err != nil {
@@ -66,14 +64,14 @@ func (p *Prober) SetPlan(pl *plan.Plan) error {
 		// Only a direct path's proof needs the peers' own probes. Otherwise
 		// every ping to the node would wake the daemon for nothing.
 		types := []byte{echoReply[f]}
-		if pl.Offer.Accepts(plan.Probed) {
+		if n.Offer.Accepts(plan.Probed) {
 			types = append(types, echoRequest[f])
 		}
 		if err := p.sockets[f].accept(types...); err != nil {
 			return err
 		}
 	}
-	p.plan = pl
+	p.network = n
 	return nil
 }
 
@@ -91,13 +89,13 @@ func (p *Prober) listen(f inet.Family) error {
 	return nil
 }
 
-// Run probes until ctx ends.
-func (p *Prober) Run(ctx context.Context) {
+// Run probes until ctx ends. changed must not block.
+func (p *Prober) Run(ctx context.Context, changed func(Change)) {
 	defer p.close()
 	// A timer, not a ticker: after a stall, answers still get a whole round.
 	timer := time.NewTimer(briskRound)
 	defer timer.Stop()
-	var seen *plan.Plan
+	var seen *plan.Network
 	for {
 		select {
 		case <-ctx.Done():
@@ -106,10 +104,10 @@ func (p *Prober) Run(ctx context.Context) {
 		}
 		var change Change
 		p.mu.Lock()
-		if p.plan != seen {
-			seen = p.plan
-			p.forgetTargets(&change)
+		if p.network != seen {
+			p.forgetTargets(seen, &change)
 			p.followPaths(&change)
+			seen = p.network
 		}
 		if seen != nil {
 			clear(p.pending)
@@ -122,7 +120,7 @@ func (p *Prober) Run(ctx context.Context) {
 		}
 		p.mu.Unlock()
 		if change != (Change{}) {
-			p.changed(change)
+			changed(change)
 		}
 		timer.Reset(length)
 	}

@@ -12,11 +12,11 @@ import (
 
 // prober has no sockets, so its probes go nowhere.
 func prober(peers int) *Prober {
-	p := New(nil)
-	p.plan = &plan.Plan{}
+	p := New()
+	p.network = &plan.Network{}
 	for i := range peers {
 		cidr := netip.MustParsePrefix(fmt.Sprintf("10.%d.%d.0/24", i/256, i%256))
-		p.plan.Peers = append(p.plan.Peers, plan.Peer{Node: &plan.Node{}, Hops: []plan.Hop{
+		p.network.Peers = append(p.network.Peers, &plan.Peer{Node: &plan.Node{}, Hops: []plan.Hop{
 			{CIDR: cidr, Path: plan.VXLAN, Endpoint: netip.MustParseAddr("192.0.2.1"), MTU: 1450},
 		}})
 	}
@@ -39,7 +39,7 @@ func round(p *Prober, passes int) {
 func TestFindsTheLargestPacketThatPasses(t *testing.T) {
 	for passes := smallest(inet.IPv4); passes < 1450; passes++ {
 		p := prober(1)
-		cidr := p.plan.Peers[0].Hops[0].CIDR
+		cidr := p.network.Peers[0].Hops[0].CIDR
 		for range 8 {
 			round(p, passes)
 			if v := p.Verdict(cidr); v.Fault() && v != (Verdict{MTU, passes}) {

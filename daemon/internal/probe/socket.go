@@ -86,8 +86,8 @@ func (s *socket) accept(types ...byte) error {
 }
 
 // pin makes the socket send from source, and out of one link only.
-func (s *socket) pin(source netip.Addr, link int32) error {
-	return errors.Join(unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, int(link)), unix.Bind(s.fd, sockaddr(source)))
+func (s *socket) pin(source netip.Addr, link int) error {
+	return errors.Join(unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, link), unix.Bind(s.fd, sockaddr(source)))
 }
 
 func (s *socket) close() {

@@ -1,11 +1,10 @@
 // Package status holds what the daemon says about itself: named conditions,
-// its status, metrics, and the HTTP endpoints that serve them.
+// repairs, its status and its metrics. All of it is output, and decides nothing.
 package status
 
 import (
 	"log/slog"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -105,10 +104,10 @@ func (cs *Conditions) Set(c Condition) {
 		cs.rewordings[c.Name] = rate.NewLimiter(rate.Every(30*time.Second), 5)
 	}
 	old := cs.list[i]
-	if c.Since = old.Since; c.OK != old.OK {
+	c.Since = old.Since
+	if c.OK != old.OK {
 		c.Since = time.Now()
 	}
-	c.Message = strings.ReplaceAll(c.Message, "\n", "; ")
 	cs.list[i] = c
 	switch {
 	case !c.OK && (old.OK || old.Message != c.Message && cs.rewordings[c.Name].Allow()):
@@ -118,9 +117,6 @@ func (cs *Conditions) Set(c Condition) {
 	}
 }
 
-// Clear records that the named condition holds.
-func (cs *Conditions) Clear(name string) { cs.Set(Condition{Name: name, OK: true}) }
-
 // List returns the conditions in the order in which they were first set.
 func (cs *Conditions) List() []Condition {
 	cs.mu.Lock()
@@ -128,8 +124,7 @@ func (cs *Conditions) List() []Condition {
 	return slices.Clone(cs.list)
 }
 
-// Faults returns those that do not hold; with unready set, only those that
-// fail /readyz.
-func (cs *Conditions) Faults(unready bool) []Condition {
-	return slices.DeleteFunc(cs.List(), func(c Condition) bool { return c.OK || unready && !c.Unready })
+// Faults returns those that do not hold.
+func (cs *Conditions) Faults() []Condition {
+	return slices.DeleteFunc(cs.List(), func(c Condition) bool { return c.OK })
 }

@@ -2,30 +2,21 @@ package status
 
 import (
 	"context"
-	"encoding/json"
-	"errors"
-	"fmt"
-	"io"
-	"net"
-	"net/http"
 	"net/netip"
-	"net/url"
-	"time"
 
-	"k3snet.io/k3snet/daemon/internal/nodefiles"
-	"k3snet.io/k3snet/pkg/config"
-	"k3snet.io/k3snet/pkg/podnet"
+	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/internal/pods"
 )
 
 // Status is the daemon's account of the node. Fields are only ever added.
 type Status struct {
-	Version    string       `json:"version"`
-	Ready      bool         `json:"ready"`
-	Node       Self         `json:"node"`
-	Conditions []Condition  `json:"conditions"`
-	Peers      []Peer       `json:"peers"`
-	Pods       []podnet.Pod `json:"pods"`
-	Addresses  []Range      `json:"addresses"`
+	Version    string      `json:"version"`
+	Ready      bool        `json:"ready"`
+	Node       Self        `json:"node"`
+	Conditions []Condition `json:"conditions"`
+	Peers      []Peer      `json:"peers"`
+	Pods       []pods.Pod  `json:"pods"`
+	Addresses  []Range     `json:"addresses"`
 	// Drops counts the packets that the firewall dropped, by kind, and
 	// RefusedSources has some that sent VXLAN in the last five minutes.
 	Drops          map[string]uint64 `json:"drops"`
@@ -101,6 +92,8 @@ type Peer struct {
 	Advice string `json:"advice,omitempty"`
 	// Flannel is set if the node runs flannel.
 	Flannel bool `json:"flannel,omitempty"`
+	// Disagrees is set if it is skipped because the nodes' settings differ.
+	Disagrees bool `json:"disagrees,omitempty"`
 	// Duplicate names another node with the same address.
 	Duplicate string  `json:"duplicate,omitempty"`
 	Routes    []Route `json:"routes"`
@@ -124,46 +117,7 @@ type Range struct {
 	Free    uint64       `json:"free"`
 }
 
-// Fetch asks the running daemon.
-func Fetch(ctx context.Context) (*Status, error) {
-	data, err := get(ctx, "/status")
-	if err != nil {
-		return nil, err
-	}
-	status := &Status{}
-	return status, json.Unmarshal(data, status)
-}
-
-// FetchConfig returns the running daemon's settings, without secrets.
-func FetchConfig(ctx context.Context) (config.Config, error) {
-	text, err := get(ctx, "/config")
-	if err != nil {
-		return config.Config{}, err
-	}
-	return config.Parse(text)
-}
-
-func get(ctx context.Context, path string) ([]byte, error) {
-	client := http.Client{Timeout: 30 * time.Second, Transport: &http.Transport{
-		DisableKeepAlives: true,
-		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-			return (&net.Dialer{}).DialContext(ctx, "unix", nodefiles.Socket)
-		},
-	}}
-	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://daemon"+path, nil)
-	if err != nil {
-		return nil, err
-	}
-	resp, err := client.Do(req)
-	if failed, ok := errors.AsType[*url.Error](err); ok {
-		return nil, failed.Err // the URL is made up
-	}
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = resp.Body.Close() }()
-	if resp.StatusCode != http.StatusOK {
-		return nil, fmt.Errorf("the daemon answered %s", resp.Status)
-	}
-	return io.ReadAll(resp.Body)
+// Describer is a part that adds to the status. It is called on any goroutine.
+type Describer interface {
+	Describe(ctx context.Context, n *plan.Network, s *Status)
 }

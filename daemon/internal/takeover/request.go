@@ -1,21 +1,16 @@
-// Package takeover moves one node from flannel to k3snet and back, under
-// running pods.
-//
-// Every step reads what is there and can be repeated, so a daemon that is
-// killed finishes the job when it starts again. Each adds the new owner's state
-// before it deletes the old owner's.
+// Package takeover is the state machine by which a node moves from flannel to
+// k3snet and back, under running pods. It touches nothing: package handover
+// carries out its actions.
 package takeover
 
 import (
 	"fmt"
 	"strings"
-
-	"k3snet.io/k3snet/daemon/internal/cluster"
 )
 
 // Key names the Node label that holds a Request, and the Node annotation that
 // holds the daemon's Answer.
-const Key = cluster.TakeoverKey
+const Key = "k3snet.io/takeover"
 
 // Request is what the operator wants of a node.
 type Request string

@@ -40,7 +40,7 @@ func Limit(l rtnl.Link, b Bucket) error {
 
 // Rates returns the rate of each link that has a Bucket, by index.
 func Rates() (map[int]uint64, error) {
-	qdiscs, err := Retry(func() ([]netlink.Qdisc, error) { return netlink.QdiscList(nil) })
+	qdiscs, err := retry(func() ([]netlink.Qdisc, error) { return netlink.QdiscList(nil) })
 	if err != nil {
 		return nil, fmt.Errorf("list queueing disciplines: %w", err)
 	}
@@ -69,15 +69,15 @@ func Redirect(from, to int) error {
 // Redirects reports whether what Redirect does is in place.
 func Redirects(from, to int) bool {
 	link := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: from}}
-	filters, _ := Retry(func() ([]netlink.Filter, error) { return netlink.FilterList(link, netlink.HANDLE_MIN_INGRESS) })
+	filters, _ := retry(func() ([]netlink.Filter, error) { return netlink.FilterList(link, netlink.HANDLE_MIN_INGRESS) })
 	return slices.ContainsFunc(filters, func(f netlink.Filter) bool {
 		u32, ok := f.(*netlink.U32)
 		return ok && u32.RedirIndex == to
 	})
 }
 
-// Retry gives a dump of vishvananda/netlink the rule that rtnl has for its own.
-func Retry[T any](dump func() (T, error)) (result T, err error) {
+// retry gives a dump of vishvananda/netlink the rule that rtnl has for its own.
+func retry[T any](dump func() (T, error)) (result T, err error) {
 	for range rtnl.DumpTries {
 		result, err = dump()
 		if !errors.Is(err, netlink.ErrDumpInterrupted) {

@@ -10,11 +10,10 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/google/nftables"
-
-	"k3snet.io/k3snet/daemon/internal/dataplane/firewall"
 	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/status"
+	"k3snet.io/k3snet/internal/kernel/nft"
+	"k3snet.io/k3snet/internal/kernel/xt"
 )
 
 func checkRBAC(ctx context.Context, f *facts) ([]Finding, error) {
@@ -99,9 +98,11 @@ func checkPolicies(ctx context.Context, f *facts) ([]Finding, error) {
 var enforcerSigns = regexp.MustCompile(`(?i)\b(KUBE-NWPLCY|KUBE-ROUTER|cali-|calico|cilium|antrea|WEAVE-NPC)|network-?polic`)
 
 func enforced(f *facts) bool {
-	chains, _ := (&nftables.Conn{}).ListChains()
+	var conn nft.Conn
+	defer conn.Close()
+	chains, _ := conn.Chains(nft.AnyFamily)
 	links, _ := net.Interfaces()
-	return slices.ContainsFunc(chains, func(c *nftables.Chain) bool { return enforcerSigns.MatchString(c.Table.Name + " " + c.Name) }) ||
+	return slices.ContainsFunc(chains, func(c nft.ListedChain) bool { return enforcerSigns.MatchString(c.Table.Name + " " + c.Name) }) ||
 		slices.ContainsFunc(links, func(l net.Interface) bool { return enforcerSigns.MatchString(l.Name) }) ||
-		slices.ContainsFunc(f.legacy, func(t firewall.LegacyTable) bool { return enforcerSigns.MatchString(t.Rules) })
+		slices.ContainsFunc(f.legacy, func(t xt.Listing) bool { return enforcerSigns.MatchString(t.Rules) })
 }

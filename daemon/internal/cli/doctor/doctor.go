@@ -10,6 +10,7 @@ import (
 	"strings"
 	"unicode"
 
+	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/pkg/config"
 )
 
@@ -79,8 +80,13 @@ var checks = []check{
 
 // Run does every check. A running daemon's settings count in place of cfg,
 // except that cfg's kubeconfig, if it has one, is used to read from the API.
-func Run(ctx context.Context, cfg config.Config) Report {
-	f := gather(ctx, cfg)
+func Run(ctx context.Context, cfg config.Config) (Report, error) {
+	conn, err := rtnl.Dial()
+	if err != nil {
+		return Report{}, err
+	}
+	defer conn.Close()
+	f := gather(ctx, conn, cfg)
 	report := Report{Node: f.status.Node.Name, OK: true}
 	for _, c := range checks {
 		var findings []Finding
@@ -99,7 +105,7 @@ func Run(ctx context.Context, cfg config.Config) Report {
 		}
 		report.Checks = append(report.Checks, r)
 	}
-	return report
+	return report, nil
 }
 
 // Print writes the failures, what was not run, and a count.

@@ -10,19 +10,19 @@ import (
 	"slices"
 	"time"
 
-	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
-
 	"k3snet.io/k3snet/daemon/internal/cluster"
+	"k3snet.io/k3snet/daemon/internal/cluster/membership"
 	"k3snet.io/k3snet/daemon/internal/dataplane/firewall"
+	"k3snet.io/k3snet/daemon/internal/host"
 	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/probe"
-	"k3snet.io/k3snet/daemon/internal/rtnl"
 	"k3snet.io/k3snet/daemon/internal/status"
-	"k3snet.io/k3snet/daemon/internal/underlay"
+	"k3snet.io/k3snet/internal/kernel"
+	"k3snet.io/k3snet/internal/kernel/rtnl"
+	"k3snet.io/k3snet/internal/kernel/xt"
+	"k3snet.io/k3snet/internal/pods"
 	"k3snet.io/k3snet/pkg/config"
-	"k3snet.io/k3snet/pkg/podnet"
 )
 
 const apiTimeout = 10 * time.Second
@@ -33,6 +33,7 @@ var errNoRights = errors.New("needs root, or the capabilities NET_ADMIN and NET_
 type facts struct {
 	cfg        config.Config
 	privileged bool
+	conn       *rtnl.Conn
 
 	// status is the daemon's or, with daemonErr set, as much of it as doctor
 	// could work out; planErr then says what stopped it.
@@ -46,13 +47,13 @@ type facts struct {
 
 	probeErr     error
 	firewallErr  error
-	legacy       []firewall.LegacyTable
+	legacy       []xt.Listing
 	blockages    []blockage
 	blockagesErr error
 }
 
-func gather(ctx context.Context, own config.Config) *facts {
-	f := &facts{cfg: own, privileged: hasNetAdmin()}
+func gather(ctx context.Context, conn *rtnl.Conn, own config.Config) *facts {
+	f := &facts{cfg: own, conn: conn, privileged: kernel.HasNetAdmin()}
 	if f.status, f.daemonErr = status.Fetch(ctx); f.daemonErr == nil {
 		f.cfg, f.daemonErr = status.FetchConfig(ctx)
 	}
@@ -65,21 +66,15 @@ func gather(ctx context.Context, own config.Config) *facts {
 	}
 	nodesErr := f.readNodes(ctx, own.Node)
 	if f.daemonErr != nil {
-		f.standIn(nodesErr)
+		f.workOutStatus(ctx, nodesErr)
 	}
-	f.blockages, f.blockagesErr = f.findBlockages()
+	f.blockages, f.blockagesErr = f.findBlockages(ctx)
 	f.probeErr = f.probe(ctx)
 	return f
 }
 
 // shutOut reports that a daemon may be running with settings that we cannot read.
 func (f *facts) shutOut() bool { return errors.Is(f.daemonErr, fs.ErrPermission) }
-
-func hasNetAdmin() bool {
-	var data [2]unix.CapUserData
-	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &data[0])
-	return err == nil && data[0].Effective&(1<<unix.CAP_NET_ADMIN) != 0
-}
 
 func (f *facts) readNodes(ctx context.Context, caller config.Node) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, apiTimeout)
@@ -103,18 +98,16 @@ func (f *facts) readNodes(ctx context.Context, caller config.Node) (err error) {
 	return err
 }
 
-// standIn fills in the status as the daemon would.
-func (f *facts) standIn(nodesErr error) {
+// workOutStatus fills in the status as the daemon would.
+func (f *facts) workOutStatus(ctx context.Context, nodesErr error) {
 	s := f.status
 	if f.privileged {
-		var fw *firewall.Firewall
-		if fw, f.firewallErr = firewall.New(&f.cfg, func(string) {}); f.firewallErr == nil {
-			s.RefusedSources = fw.Refused()
-			fw.Close()
-		}
+		fw := firewall.New(f.cfg.Firewall.Mode)
+		f.firewallErr = fw.ChooseMode(ctx)
+		s.RefusedSources = fw.Refused()
 	}
 	// What the last daemon told the plugin holds even without the Nodes.
-	if n, err := podnet.ReadNode(); err == nil && len(n.PodCIDRs) > 0 {
+	if n, err := pods.ReadSettings(); err == nil && len(n.PodCIDRs) > 0 {
 		s.Node.PodCIDRs, s.Node.Bridge, s.Ready = n.PodCIDRs, n.Bridge, n.Ready
 	}
 	if nodesErr != nil {
@@ -124,60 +117,34 @@ func (f *facts) standIn(nodesErr error) {
 		}
 		return
 	}
-	p, err := f.plan()
+	n, err := f.network()
 	if err != nil {
 		f.planErr = errors.New("this node has no usable pod range or uplink yet")
 		s.Conditions = []status.Condition{{Name: "Plan", Message: err.Error(), Advice: "the daemon waits or ends for the same reason: check the node's name, podCIDRs and interface"}}
 		return
 	}
-	s.Node.PodCIDRs, s.Node.Addresses = p.PodCIDRs, p.Offer.Local.List()
-	for i := range p.Peers {
-		s.Peers = append(s.Peers, describe(&p.Peers[i]))
+	s.Node.PodCIDRs, s.Node.Addresses = n.PodCIDRs, n.Offer.Local.List()
+	unprobed := probe.New()
+	for _, peer := range n.Peers {
+		s.Peers = append(s.Peers, unprobed.Describe(n, peer, nil))
 	}
 }
 
-func (f *facts) plan() (*plan.Plan, error) {
-	self := f.nodes.Node(f.status.Node.Name)
-	if self == nil {
-		return nil, fmt.Errorf("there is no node named %q", f.status.Node.Name)
+// network returns the one that a daemon would plan.
+func (f *facts) network() (*plan.Network, error) {
+	name := f.status.Node.Name
+	if f.nodes.Node(name) == nil {
+		return nil, fmt.Errorf("there is no node named %q", name)
 	}
-	links, err := netlink.NewHandle(unix.NETLINK_ROUTE)
+	h, err := host.Read(f.conn, &f.cfg)
 	if err != nil {
 		return nil, err
 	}
-	defer links.Close()
-	conn, err := rtnl.Dial()
-	if err != nil {
-		return nil, err
+	p := plan.Make(plan.Facts{Config: &f.cfg, Name: name, Nodes: f.nodes.Nodes, Synced: true, Host: h, APIServer: membership.APIServer(f.client)})
+	if p.Proposed == nil {
+		return nil, cmp.Or(p.Unplanned, p.Withheld)
 	}
-	defer conn.Close()
-	host, err := underlay.Read(links, conn, f.cfg.Node.InterfaceCanReach, func(a *netlink.LinkAttrs) bool {
-		return plan.CarriesPods(f.cfg.Bridge, a.Name, a.Alias)
-	})
-	if err != nil {
-		return nil, err
-	}
-	uplink, err := plan.SelectUplink(host, f.cfg.Node, self, "")
-	if err != nil {
-		return nil, err
-	}
-	return plan.Make(plan.Input{Config: &f.cfg, Self: self, Nodes: f.nodes.Nodes, Uplink: uplink})
-}
-
-func describe(peer *plan.Peer) status.Peer {
-	p := status.Peer{
-		Name: peer.Node.Name, State: string(probe.Unknown), Reason: cmp.Or(peer.Problem, peer.Note), Duplicate: peer.Duplicate,
-		Flannel: peer.Node.Offer != nil && peer.Node.Offer.Flannel,
-	}
-	if peer.Problem != "" {
-		p.State = status.PeerSkipped
-	} else if peer.Waiting {
-		p.State = status.PeerWaiting
-	}
-	for _, h := range peer.Hops {
-		p.Routes = append(p.Routes, status.Route{PodCIDR: h.CIDR, Path: string(h.Path), Endpoint: h.Endpoint, State: string(probe.Unknown), MTU: h.MTU})
-	}
-	return p
+	return p.Proposed, nil
 }
 
 // unplanned says why the node's ranges and peers are not known, if they are not.
@@ -225,7 +192,7 @@ func (f *facts) probe(ctx context.Context) error {
 		routes[r.PodCIDR] = r
 		peers = append(peers, plan.Peer{Node: c.peer, Hops: []plan.Hop{{CIDR: r.PodCIDR, Path: plan.Path(r.Path), Endpoint: r.Endpoint, MTU: r.MTU}}})
 	}
-	verdicts, err := probe.Survey(ctx, peers)
+	verdicts, err := probe.Sweep(ctx, peers)
 	for cidr, v := range verdicts {
 		routes[cidr].State, routes[cidr].WorkingMTU = string(v.State), v.MTU
 	}

@@ -7,15 +7,15 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"k3snet.io/k3snet/daemon/internal/cli/rulewalk"
-	"k3snet.io/k3snet/daemon/internal/dataplane/firewall"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/kernel/nft"
+	"k3snet.io/k3snet/internal/kernel/xt"
+	"k3snet.io/k3snet/internal/layout"
 )
 
 // A flow is traffic that the pod network needs.
@@ -36,11 +36,11 @@ type blockage struct {
 // address stands for its pods: no policy engine has rules about it.
 func (f *facts) flows() (flows []flow) {
 	n := f.status.Node
-	bridge := linkNamed(n.Bridge)
+	bridge := f.linkNamed(n.Bridge)
 	forwarded := func(what string, in, out *rulewalk.Link, src, dst netip.Addr) {
 		p := rulewalk.Packet{In: in, Out: out, Src: src, Dst: dst, Protocol: unix.IPPROTO_TCP, Port: 50000}
 		if f.cfg.Firewall.AcceptForward {
-			p.MarkBits = firewall.ForwardMark
+			p.MarkBits = layout.ForwardMark
 		}
 		if in != nil && out != nil {
 			flows = append(flows, flow{what, p})
@@ -51,7 +51,7 @@ func (f *facts) flows() (flows []flow) {
 		family := inet.FamilyOf(own.Addr())
 		outside := netip.MustParseAddr([2]string{"203.0.113.1", "2001:db8::1"}[family])
 		if f.cfg.Masquerade.For(outside) {
-			forwarded("traffic from pods to the outside", bridge, linkTowards(outside), own.Addr(), outside)
+			forwarded("traffic from pods to the outside", bridge, f.linkTowards(outside), own.Addr(), outside)
 		}
 		for _, p := range f.status.Peers {
 			for _, r := range p.Routes {
@@ -60,7 +60,7 @@ func (f *facts) flows() (flows []flow) {
 					continue
 				}
 				seen[kind] = true
-				far := linkTowards(r.PodCIDR.Addr().Next())
+				far := f.linkTowards(r.PodCIDR.Addr().Next())
 				forwarded("traffic to other nodes' pods", bridge, far, own.Addr(), r.PodCIDR.Addr())
 				forwarded("traffic from other nodes' pods", far, bridge, r.PodCIDR.Addr(), own.Addr())
 				if tunnelled(r) {
@@ -74,7 +74,7 @@ func (f *facts) flows() (flows []flow) {
 
 func (f *facts) tunnelFlows(r status.Route) []flow {
 	local := inet.PairOf(f.status.Node.Addresses...)[inet.FamilyOf(r.Endpoint)]
-	uplink := linkTowards(r.Endpoint)
+	uplink := f.linkTowards(r.Endpoint)
 	if !local.IsValid() || uplink == nil {
 		return nil
 	}
@@ -90,27 +90,27 @@ func (f *facts) tunnelFlows(r status.Route) []flow {
 	}
 }
 
-func linkNamed(name string) *rulewalk.Link {
-	if link, err := netlink.LinkByName(name); err == nil {
-		return &rulewalk.Link{Name: name, Index: link.Attrs().Index}
+func (f *facts) linkNamed(name string) *rulewalk.Link {
+	if link, err := f.conn.LinkByName(name); err == nil {
+		return &rulewalk.Link{Name: name, Index: link.Index}
 	}
 	return &rulewalk.Link{Name: name, Index: -1}
 }
 
-func linkTowards(a netip.Addr) *rulewalk.Link {
-	routes, err := netlink.RouteGet(a.AsSlice())
-	if err != nil || len(routes) == 0 {
-		return nil
-	}
-	link, err := netlink.LinkByIndex(routes[0].LinkIndex)
+func (f *facts) linkTowards(a netip.Addr) *rulewalk.Link {
+	path, err := f.conn.PathTo(a)
 	if err != nil {
 		return nil
 	}
-	return &rulewalk.Link{Name: link.Attrs().Name, Index: link.Attrs().Index}
+	link, err := f.conn.LinkByIndex(path.Link)
+	if err != nil {
+		return nil
+	}
+	return &rulewalk.Link{Name: link.Name, Index: link.Index}
 }
 
 // findBlockages follows the flows through every table but ours.
-func (f *facts) findBlockages() (blockages []blockage, err error) {
+func (f *facts) findBlockages(ctx context.Context) (blockages []blockage, err error) {
 	if !f.privileged {
 		return nil, errNoRights
 	}
@@ -119,9 +119,9 @@ func (f *facts) findBlockages() (blockages []blockage, err error) {
 	// A kernel with no nftables has no such rules either.
 	tables, _ := rulewalk.ReadNFTables(conn)
 	tables = slices.DeleteFunc(tables, func(t *rulewalk.Table) bool { return strings.Contains(t.Name, " k3snet") })
-	f.legacy, err = firewall.ListLegacy()
+	f.legacy, err = xt.ListLegacy(ctx)
 	for _, t := range f.legacy {
-		tables = append(tables, rulewalk.ParseIPTables(t.Tool, t.Name, t.IPv6, t.Rules))
+		tables = append(tables, rulewalk.ParseIPTables(t.Tool.String(), t.Table, t.Tool.Family == inet.IPv6, t.Rules))
 	}
 	for _, fl := range f.flows() {
 		for _, t := range tables {

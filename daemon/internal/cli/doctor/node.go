@@ -3,24 +3,24 @@ package doctor
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
 	"os"
 	"path/filepath"
 	"slices"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"k3snet.io/k3snet/daemon/internal/nodefiles"
 	"k3snet.io/k3snet/daemon/internal/status"
-	"k3snet.io/k3snet/daemon/internal/sysctl"
-	"k3snet.io/k3snet/internal/textfile"
+	"k3snet.io/k3snet/internal/inet"
+	"k3snet.io/k3snet/internal/kernel"
+	"k3snet.io/k3snet/internal/kernel/rtnl"
+	"k3snet.io/k3snet/internal/kernel/sysctl"
+	"k3snet.io/k3snet/internal/layout"
+	"k3snet.io/k3snet/internal/layout/conflist"
+	"k3snet.io/k3snet/internal/pods"
 	"k3snet.io/k3snet/pkg/config"
-	"k3snet.io/k3snet/pkg/podnet"
 )
 
 const (
@@ -70,7 +70,7 @@ func checkKernel(_ context.Context, f *facts) (findings []Finding, err error) {
 		kinds = append(kinds, "vxlan")
 	}
 	for _, kind := range kinds {
-		if !hasLinkKind(kind) {
+		if !f.hasLinkKind(kind) {
 			lacks(kind, "no "+kind+" device can be made")
 		}
 	}
@@ -85,21 +85,19 @@ func checkKernel(_ context.Context, f *facts) (findings []Finding, err error) {
 
 // hasLinkKind asks for a link with a multicast MAC. A driver that is there
 // refuses the address, so nothing is made.
-func hasLinkKind(kind string) bool {
-	attrs := netlink.NewLinkAttrs()
-	attrs.Name, attrs.HardwareAddr = "k3snet-doctor", net.HardwareAddr{1, 0, 0, 0, 0, 0}
-	link := &netlink.GenericLink{LinkAttrs: attrs, LinkType: kind}
-	err := netlink.LinkAdd(link)
-	if err == nil {
-		_ = netlink.LinkDel(link)
+func (f *facts) hasLinkKind(kind string) bool {
+	const name = "k3snet-doctor"
+	err := f.conn.CreateLink(name, kind, rtnl.MAC(inet.MAC{1}))
+	if link, missing := f.conn.LinkByName(name); err == nil && missing == nil {
+		_ = f.conn.DeleteLink(link)
 	}
 	return !errors.Is(err, unix.EOPNOTSUPP)
 }
 
 func hasWireGuard(f *facts) bool {
-	_, noModule := netlink.GenlFamilyGet("wireguard")
 	_, noTUN := os.Stat("/dev/net/tun")
-	return noModule == nil || noTUN == nil || slices.ContainsFunc(f.status.Node.Tunnels, func(t status.Tunnel) bool { return t.Userspace })
+	running := slices.ContainsFunc(f.status.Node.Tunnels, func(t status.Tunnel) bool { return t.Userspace })
+	return kernel.HasWireGuard() || noTUN == nil || running
 }
 
 func checkForwarding(_ context.Context, f *facts) (findings []Finding, _ error) {
@@ -126,13 +124,11 @@ func checkPlugin(_ context.Context, f *facts) (findings []Finding, _ error) {
 		return nil, errNoRights
 	}
 	names := []string{"k3snet"}
-	if path, ours := nodefiles.InForce(f.cfg.CNI.ConfDir); ours {
-		var list struct{ Plugins []struct{ Type string } }
-		if text, err := textfile.Read(path, 1<<20); err == nil && json.Unmarshal(text, &list) == nil {
-			for _, p := range list.Plugins {
-				if !slices.Contains(names, p.Type) {
-					names = append(names, p.Type)
-				}
+	if path, ours := conflist.InForce(f.cfg.CNI.ConfDir); ours {
+		_, c, _ := conflist.Read(path)
+		for _, p := range c.Plugins {
+			if !slices.Contains(names, p.Type) {
+				names = append(names, p.Type)
 			}
 		}
 	}
@@ -163,11 +159,11 @@ func checkConflist(_ context.Context, f *facts) ([]Finding, error) {
 	if f.shutOut() {
 		return nil, errNoRights
 	}
-	dir, own := f.cfg.CNI.ConfDir, nodefiles.ConflistPath(f.cfg.CNI)
+	dir, own := f.cfg.CNI.ConfDir, conflist.Path(f.cfg.CNI.ConfDir)
 	if _, err := os.ReadDir(dir); errors.Is(err, fs.ErrPermission) {
 		return nil, errNoRights
 	}
-	path, ours := nodefiles.InForce(dir)
+	path, ours := conflist.InForce(dir)
 	_, missing := os.Stat(own)
 	switch {
 	case f.cfg.Mode == config.ModeCustom && path == "":
@@ -189,7 +185,7 @@ func checkAddresses(_ context.Context, f *facts) (findings []Finding, _ error) {
 	if len(f.status.Node.PodCIDRs) == 0 {
 		return nil, f.unplanned()
 	}
-	usage, err := podnet.Usage(podnet.Node{Bridge: f.cfg.Bridge, PodCIDRs: f.status.Node.PodCIDRs})
+	usage, err := pods.Usage(layout.PodSettings{Bridge: f.cfg.Bridge, PodCIDRs: f.status.Node.PodCIDRs})
 	for _, u := range usage {
 		// A tenth of a small range is less than one address.
 		if used := uint64(u.Used); u.Free < used && u.Free <= max(2, used/9) {

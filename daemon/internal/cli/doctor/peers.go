@@ -31,7 +31,7 @@ func checkAgreement(_ context.Context, f *facts) (findings []Finding, _ error) {
 	for _, p := range f.status.Peers {
 		n := f.nodes.Node(p.Name)
 		switch {
-		case p.State == status.PeerSkipped && plan.Disagrees(p.Reason):
+		case p.State == status.PeerSkipped && p.Disagrees:
 			findings = append(findings, Finding{"node " + p.Name + ": " + p.Reason, fix})
 		case n != nil && self != nil && n.Offer != nil && self.Offer != nil && n.Offer.BackendType != self.Offer.BackendType && len(p.Routes) > 0:
 			findings = append(findings, Finding{
@@ -59,7 +59,7 @@ func checkSkipped(_ context.Context, f *facts) (findings []Finding, _ error) {
 		switch {
 		case p.State == status.PeerWaiting:
 			findings = append(findings, Finding{cause, "run doctor on that node, or delete the Node if it is gone"})
-		case p.State == status.PeerSkipped && p.Duplicate != f.status.Node.Name && !plan.Disagrees(p.Reason):
+		case p.State == status.PeerSkipped && p.Duplicate != f.status.Node.Name && !p.Disagrees:
 			findings = append(findings, Finding{cause, "correct that node's podCIDRs, addresses or annotations, or delete the Node if it is gone"})
 		}
 	}

@@ -1,62 +1,76 @@
 package firewall
 
 import (
+	"context"
 	"errors"
 	"fmt"
-	"hash/crc32"
-	"os/exec"
 
-	"github.com/google/nftables"
-
+	"k3snet.io/k3snet/daemon/internal/loop"
 	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/daemon/internal/status"
+	"k3snet.io/k3snet/internal/kernel"
+	"k3snet.io/k3snet/internal/kernel/nft"
+	"k3snet.io/k3snet/internal/kernel/xt"
+	"k3snet.io/k3snet/internal/kernel/xt/chains"
+	"k3snet.io/k3snet/internal/layout"
 )
 
 // acceptChain goes last, so that policy engines and the administrator's own
 // rules decide first.
-var acceptChain = ownChain{table: "filter", parent: "FORWARD", name: "K3SNET-FORWARD", last: true}
+var acceptChain = chains.Chain{Table: "filter", Parent: "FORWARD", Name: "K3SNET-FORWARD", Last: true}
 
-// AcceptForward has pod traffic accepted in each iptables FORWARD chain that
-// exists. It creates none, and runs no command on a host that has none.
-func (f *Firewall) AcceptForward(p *plan.Plan) error {
-	rules := []xtRule{
-		{fmt.Sprintf("-i %q -j ACCEPT", f.cfg.Bridge), fmt.Sprintf("from pods [k3snet %08x]", crc32.ChecksumIEEE([]byte(f.cfg.Bridge)))},
-		{fmt.Sprintf("-m mark --mark %#[1]x/%#[1]x -j ACCEPT", ForwardMark), "to pods [k3snet]"},
+// Accept has pod traffic accepted in each iptables FORWARD chain that exists. It
+// creates none, and runs no program on a host that has none.
+type Accept struct {
+	firewall *Firewall
+	// term is the last one in which the chains were written.
+	term int
+}
+
+// Apply has work only in an audit: the rules do not change within a term.
+func (a *Accept) Apply(ctx context.Context, p *plan.Plan, audit bool) (o loop.Outcome) {
+	if !audit {
+		return o
 	}
+	rs := p.Network.Rules
+	rules := []chains.Rule{
+		{Spec: xt.Spec(fmt.Sprintf("-i %q -j ACCEPT", rs.Bridge)), Comment: "from pods [k3snet]"},
+		{Spec: xt.Spec(fmt.Sprintf("-m mark --mark %#[1]x/%#[1]x -j ACCEPT", layout.ForwardMark)), Comment: "to pods [k3snet]"},
+	}
+	var conn nft.Conn
+	defer conn.Close()
 	var errs []error
-	for _, t := range tools {
-		if !f.cfg.Firewall.AcceptForward || !p.Range(t.family).IsValid() {
-			_, err := t.remove(acceptChain, false)
-			errs = append(errs, err)
+	for _, tool := range xt.Tools {
+		if !rs.Accept[tool.Family] {
+			items, err := acceptChain.Owned(ctx, &conn, tool)
+			errs = append(errs, err, kernel.Remove(items))
 			continue
 		}
-		if !t.mayHave(acceptChain.table, acceptChain.parent) {
+		if !tool.MayHave(&conn, acceptChain.Table, acceptChain.Parent) {
 			continue
 		}
-		changed, err := t.ensure(acceptChain, rules)
+		changed, err := acceptChain.Ensure(ctx, &conn, tool, rules)
 		if changed {
-			f.polled = nil
+			a.firewall.ranIPTables.Store(true)
 		}
-		switch {
-		case errors.Is(err, exec.ErrNotFound) && t.flavour == nft && !dropsByDefault(t):
-		case err != nil:
-			errs = append(errs, fmt.Errorf("accepting pod traffic in %s's FORWARD chain: %w", t, err))
-		case changed && f.accepting:
-			f.repaired("forward")
+		harmless := errors.Is(err, xt.ErrNotInstalled) && tool.Flavour == xt.NFT && !dropsByDefault(&conn, tool)
+		if err != nil && !harmless {
+			errs = append(errs, fmt.Errorf("accepting pod traffic in %s's FORWARD chain: %w", tool, err))
 		}
+		o.RepairedIf(changed && err == nil && a.term == p.Network.Term, "forward")
 	}
-	f.accepting = true
-	return errors.Join(errs...)
+	a.term = p.Network.Term
+	o.Tried(status.ForwardAccept, errors.Join(errs...), loop.Gap,
+		"Pod traffic is lost if that chain drops it. Install iptables, or accept the traffic yourself and turn firewall.acceptForward off")
+	return o
 }
 
-func dropsByDefault(t tool) bool {
-	c := nftChain(t.family, acceptChain.table, acceptChain.parent)
-	return c != nil && same(c.Policy, new(nftables.ChainPolicyDrop))
+func dropsByDefault(conn *nft.Conn, tool xt.Tool) bool {
+	chain, _, _ := conn.Chain(xt.NFTTable(tool.Family, acceptChain.Table), acceptChain.Parent)
+	return chain.Base.Drops
 }
 
-func removeAccept(dryRun bool) (removed []string, err error) {
-	for _, t := range tools {
-		some, failed := t.remove(acceptChain, dryRun)
-		removed, err = append(removed, some...), errors.Join(err, failed)
-	}
-	return removed, err
+// Owned lists the chain in each flavour and family.
+func (*Accept) Owned(ctx context.Context) ([]kernel.Item, error) {
+	return withSocket(func(conn *nft.Conn) ([]kernel.Item, error) { return acceptChain.Owned(ctx, conn, xt.Tools...) })
 }

@@ -1,27 +1,31 @@
 package firewall
 
 import (
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"strings"
 
-	"github.com/google/nftables/expr"
-	"golang.org/x/sys/unix"
-
+	"k3snet.io/k3snet/daemon/internal/plan/ruleset"
 	"k3snet.io/k3snet/internal/inet"
+	"k3snet.io/k3snet/internal/kernel/nft"
+	"k3snet.io/k3snet/internal/kernel/xt"
+	"k3snet.io/k3snet/internal/layout"
 )
 
-// statusDNAT is IPS_DST_NAT of a connection's status.
-const statusDNAT = 1 << 5
+// comment explains a rule, and says what its packets are counted as.
+func comment(r ruleset.Rule) string { return r.Why + " [" + cmp.Or(r.Counter, "k3snet") + "]" }
 
 // setMatch is a test of an address against a set.
 type setMatch struct {
-	set         setName
+	set         ruleset.SetName
 	dst, invert bool
 }
 
-func (r rule) setMatches() (matches []setMatch) {
-	for _, m := range []setMatch{{r.dst, true, false}, {r.notDst, true, true}, {r.alsoNotDst, true, true}, {r.src, false, false}, {r.notSrc, false, true}} {
+func setMatches(r ruleset.Rule) (matches []setMatch) {
+	for _, m := range []setMatch{
+		{r.Dst, true, false}, {r.NotDst, true, true}, {r.AlsoNotDst, true, true}, {r.Src, false, false}, {r.NotSrc, false, true},
+	} {
 		if m.set != "" {
 			matches = append(matches, m)
 		}
@@ -29,118 +33,112 @@ func (r rule) setMatches() (matches []setMatch) {
 	return matches
 }
 
-// expressions renders r for nftables. Every packet meets these rules, so the
+var baseChains = [ruleset.Hooks]nft.Chain{
+	ruleset.Prerouting: {Name: "prerouting", Base: nft.Base{Type: nft.Filter, Hook: nft.Prerouting, Priority: nft.PriorityRaw}},
+	ruleset.Output:     {Name: "output", Base: nft.Base{Type: nft.Filter, Hook: nft.Output, Priority: nft.PriorityRaw}},
+	ruleset.Input:      {Name: "input", Base: nft.Base{Type: nft.Filter, Hook: nft.Input, Priority: nft.PriorityMangle}},
+	ruleset.Forward:    {Name: "forward", Base: nft.Base{Type: nft.Filter, Hook: nft.Forward, Priority: nft.PriorityMangle}},
+	ruleset.Egress:     {Name: "egress", Base: nft.Base{Type: nft.Filter, Hook: nft.Postrouting, Priority: nft.PriorityMangle}},
+	// After kube-proxy, whose choice of source stands.
+	ruleset.NAT: {Name: "postrouting", Base: nft.Base{Type: nft.NAT, Hook: nft.Postrouting, Priority: nft.PrioritySNAT + 10}},
+}
+
+// nftChains leaves out a hook with no rule, which would cost every packet time.
+func nftChains(rs *ruleset.Ruleset) (chains []nft.Chain) {
+	for hook, chain := range baseChains {
+		for _, r := range rs.Chains[hook] {
+			chain.Rules = append(chain.Rules, nft.NewRule(comment(r), matches(r), actions(r)))
+		}
+		if len(chain.Rules) > 0 {
+			chains = append(chains, chain)
+		}
+	}
+	return chains
+}
+
+// vniField is a whole word, which the kernel loads inline. For three bytes it calls out.
+var vniField = nft.Transport(12, 4).Masked([]byte{0xff, 0xff, 0xff, 0})
+
+// matches renders r's tests for nftables. Every packet meets these rules, so the
 // cheap tests that most packets fail come first.
-func (r rule) expressions() (out []expr.Any) {
-	add := func(e ...expr.Any) { out = append(out, e...) }
-	word := func(v uint32) []byte { return binary.NativeEndian.AppendUint32(nil, v) }
-	equals := func(data ...byte) expr.Any { return &expr.Cmp{Op: expr.CmpOpEq, Register: 1, Data: data} }
-	meta := func(key expr.MetaKey) expr.Any { return &expr.Meta{Key: key, Register: 1} }
-	link := func(key expr.MetaKey, op expr.CmpOp, name string) {
-		if name != "" {
-			add(meta(key), &expr.Cmp{Op: op, Register: 1, Data: append([]byte(name), make([]byte, unix.IFNAMSIZ-len(name))...)})
+func matches(r ruleset.Rule) (out nft.Exprs) {
+	add := func(applies bool, e nft.Exprs) {
+		if applies {
+			out = append(out, e...)
 		}
 	}
-	transport := func(offset, size uint32) expr.Any {
-		return &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: offset, Len: size}
-	}
-	mask := func(bits []byte) expr.Any {
-		return &expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: bits, Xor: word(0)}
-	}
-	address := func(dst bool) expr.Any {
-		offset, size := [2]uint32{12, 8}[r.family], [2]uint32{4, 16}[r.family]
-		if dst {
-			offset += size
+	add(r.Port != 0, nft.DestinationPort.Is(nft.Port(uint16(r.Port))...))
+	add(r.Connection == ruleset.Invalid, nft.IsInvalid())
+	add(r.Connection == ruleset.Established, nft.IsEstablished())
+	add(r.Connection == ruleset.Translated, nft.IsTranslated())
+	add(r.In != "", nft.InLink.Is(nft.LinkName(r.In)...))
+	add(r.Out != "", nft.OutLink.Is(nft.LinkName(r.Out)...))
+	add(true, nft.IsFamily(r.Family))
+	add(r.Protocol != 0, nft.Protocol.Is(r.Protocol))
+	add(r.NotIn != "", nft.InLink.IsNot(nft.LinkName(r.NotIn)...))
+	add(r.NotOut != "", nft.OutLink.IsNot(nft.LinkName(r.NotOut)...))
+	add(r.Port != 0, vniField.Is(binary.BigEndian.AppendUint32(nil, uint32(r.VNI)<<8)...))
+	add(r.To.IsValid(), nft.Destination(r.Family).Is(r.To.AsSlice()...))
+	for _, m := range setMatches(r) {
+		set, field := setID{m.set, r.Family}.String(), nft.Source(r.Family)
+		if m.dst {
+			field = nft.Destination(r.Family)
 		}
-		return &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: offset, Len: size}
+		add(!m.invert, nft.InSet(set, field))
+		add(m.invert, nft.NotInSet(set, field))
 	}
-	conntrack := func(key expr.CtKey, bits uint32) {
-		add(&expr.Ct{Key: key, Register: 1}, mask(word(bits)), &expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: word(0)})
-	}
-
-	if r.port != 0 {
-		add(transport(2, 2), equals(binary.BigEndian.AppendUint16(nil, uint16(r.port))...))
-	}
-	switch r.connection {
-	case invalid:
-		conntrack(expr.CtKeySTATE, expr.CtStateBitINVALID)
-	case established:
-		conntrack(expr.CtKeySTATE, expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED)
-	case translated:
-		conntrack(expr.CtKeySTATUS, statusDNAT)
-	}
-	link(expr.MetaKeyIIFNAME, expr.CmpOpEq, r.in)
-	link(expr.MetaKeyOIFNAME, expr.CmpOpEq, r.out)
-	add(meta(expr.MetaKeyNFPROTO), equals([2]byte{unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}[r.family]))
-	if r.protocol != 0 {
-		add(meta(expr.MetaKeyL4PROTO), equals(r.protocol))
-	}
-	link(expr.MetaKeyIIFNAME, expr.CmpOpNeq, r.notIn)
-	link(expr.MetaKeyOIFNAME, expr.CmpOpNeq, r.notOut)
-	if r.port != 0 {
-		// The kernel loads a whole word inline, but calls out for three bytes.
-		add(transport(12, 4), mask([]byte{0xff, 0xff, 0xff, 0}), equals(binary.BigEndian.AppendUint32(nil, uint32(r.vni)<<8)...))
-	}
-	if r.to.IsValid() {
-		add(address(true), equals(r.to.AsSlice()...))
-	}
-	for _, m := range r.setMatches() {
-		add(address(m.dst), &expr.Lookup{SourceRegister: 1, SetName: setID{m.set, r.family}.String(), Invert: m.invert})
-	}
-	if r.counter != "" {
-		add(&expr.Counter{})
-	}
-
-	switch r.action {
-	case mark:
-		add(meta(expr.MetaKeyMARK),
-			&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: word(^uint32(ForwardMark)), Xor: word(ForwardMark)},
-			&expr.Meta{Key: expr.MetaKeyMARK, SourceRegister: true, Register: 1})
-		fallthrough
-	case pass:
-		add(&expr.Verdict{Kind: expr.VerdictReturn})
-	case drop:
-		add(&expr.Verdict{Kind: expr.VerdictDrop})
-	case untrack:
-		add(&expr.Notrack{})
-	case record:
-		add(address(false), &expr.Dynset{SrcRegKey: 1, SetName: setID{refusedSet, r.family}.String(), Operation: unix.NFT_DYNSET_OP_UPDATE})
-	case masquerade, masqueradeRandom:
-		add(&expr.Masq{FullyRandom: r.action == masqueradeRandom})
-	}
+	add(r.Counter != "", nft.Count())
 	return out
 }
 
-// arguments renders r for iptables.
-func (r rule) arguments() string {
+func actions(r ruleset.Rule) nft.Exprs {
+	switch r.Action {
+	case ruleset.Mark:
+		return append(nft.AddMark(layout.ForwardMark), nft.Then(nft.Return)...)
+	case ruleset.Drop:
+		return nft.Then(nft.Drop)
+	case ruleset.Untrack:
+		return nft.NoTrack()
+	case ruleset.Record:
+		return nft.Record(setID{ruleset.Refused, r.Family}.String(), nft.Source(r.Family))
+	case ruleset.Masquerade, ruleset.MasqueradeRandom:
+		return nft.Masquerade(r.Action == ruleset.MasqueradeRandom)
+	}
+	return nft.Then(nft.Return)
+}
+
+var ctStates = map[ruleset.Connection]string{ruleset.Invalid: "INVALID", ruleset.Established: "ESTABLISHED,RELATED", ruleset.Translated: "DNAT"}
+
+// spec renders r for iptables.
+func spec(r ruleset.Rule) xt.Spec {
 	var b strings.Builder
 	add := func(format string, args ...any) { fmt.Fprintf(&b, format+" ", args...) }
-	for _, link := range [][2]string{{"-i", r.in}, {"! -i", r.notIn}, {"-o", r.out}, {"! -o", r.notOut}} {
+	for _, link := range [][2]string{{"-i", r.In}, {"! -i", r.NotIn}, {"-o", r.Out}, {"! -o", r.NotOut}} {
 		if link[1] != "" {
 			add("%s %q", link[0], link[1])
 		}
 	}
-	if r.to.IsValid() {
-		add("-d %s", r.to)
+	if r.To.IsValid() {
+		add("-d %s", r.To)
 	}
 	switch {
-	case r.port != 0 && r.family == inet.IPv4:
-		add(`-p udp --dport %d -m u32 --u32 "0>>22&0x3C@12>>8=%d"`, r.port, r.vni)
-	case r.port != 0:
+	case r.Port != 0 && r.Family == inet.IPv4:
+		add(`-p udp --dport %d -m u32 --u32 "0>>22&0x3C@12>>8=%d"`, r.Port, r.VNI)
+	case r.Port != 0:
 		// u32 cannot step over extension headers, so it may only rule out a
 		// packet that has none and plainly carries another VNI.
-		others := fmt.Sprintf("%d:0x1000000", r.vni+1)
-		if r.vni > 0 {
-			others = fmt.Sprintf("0:%d,%s", r.vni-1, others)
+		others := fmt.Sprintf("%d:0x1000000", r.VNI+1)
+		if r.VNI > 0 {
+			others = fmt.Sprintf("0:%d,%s", r.VNI-1, others)
 		}
-		add(`-p udp --dport %d -m u32 ! --u32 "4>>8&0xFF=17&&52>>8=%s"`, r.port, others)
-	case r.protocol != 0:
-		add("-p %d", r.protocol)
+		add(`-p udp --dport %d -m u32 ! --u32 "4>>8&0xFF=17&&52>>8=%s"`, r.Port, others)
+	case r.Protocol != 0:
+		add("-p %d", r.Protocol)
 	}
-	if r.connection != anyConnection {
-		add("-m conntrack --ctstate %s", map[connection]string{invalid: "INVALID", established: "ESTABLISHED,RELATED", translated: "DNAT"}[r.connection])
+	if r.Connection != ruleset.AnyConnection {
+		add("-m conntrack --ctstate %s", ctStates[r.Connection])
 	}
-	for _, m := range r.setMatches() {
+	for _, m := range setMatches(r) {
 		not, side := "", "src"
 		if m.invert {
 			not = "! "
@@ -148,16 +146,16 @@ func (r rule) arguments() string {
 		if m.dst {
 			side = "dst"
 		}
-		add("-m set %s--match-set %s %s", not, ipsetName(setID{m.set, r.family}), side)
+		add("-m set %s--match-set %s %s", not, setID{m.set, r.Family}.ipset(), side)
 	}
-	b.WriteString(map[action]string{
-		pass:             "-j RETURN",
-		drop:             "-j DROP",
-		untrack:          "-j CT --notrack",
-		mark:             fmt.Sprintf("-j MARK --or-mark %#x", ForwardMark),
-		record:           "-j SET --add-set " + ipsetName(setID{refusedSet, r.family}) + " src --exist",
-		masquerade:       "-j MASQUERADE",
-		masqueradeRandom: "-j MASQUERADE --random-fully",
-	}[r.action])
-	return b.String()
+	b.WriteString(map[ruleset.Action]string{
+		ruleset.Pass:             "-j RETURN",
+		ruleset.Drop:             "-j DROP",
+		ruleset.Untrack:          "-j CT --notrack",
+		ruleset.Mark:             fmt.Sprintf("-j MARK --or-mark %#x", layout.ForwardMark),
+		ruleset.Record:           "-j SET --add-set " + setID{ruleset.Refused, r.Family}.ipset() + " src --exist",
+		ruleset.Masquerade:       "-j MASQUERADE",
+		ruleset.MasqueradeRandom: "-j MASQUERADE --random-fully",
+	}[r.Action])
+	return xt.Spec(b.String())
 }

@@ -1,56 +1,27 @@
 package firewall
 
 import (
+	"context"
 	"slices"
 	"strings"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
-	"k3snet.io/k3snet/daemon/internal/rtnl"
+	"k3snet.io/k3snet/daemon/internal/loop"
+	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/internal/inet"
-	"k3snet.io/k3snet/pkg/config"
+	"k3snet.io/k3snet/internal/kernel"
+	"k3snet.io/k3snet/internal/kernel/xt"
+	"k3snet.io/k3snet/internal/kernel/xt/chains"
+	"k3snet.io/k3snet/internal/layout"
 )
 
-// Touched says what a change to the rules may have damaged.
-type Touched struct {
-	Rules, Forward, HostPorts bool
-}
-
-// Classify reads an nftables notification. iptables-nft sends them too.
-func (f *Firewall) Classify(m rtnl.Message) (t Touched) {
-	if m.Type>>8 != unix.NFNL_SUBSYS_NFTABLES || len(m.Body) < 4 || m.Sender == f.nft.port.Load() && m.Sender != 0 {
-		return t
-	}
-	var chainAttribute uint16
-	switch m.Type & 0xff {
-	case unix.NFT_MSG_NEWGEN:
-		return t
-	case unix.NFT_MSG_NEWRULE, unix.NFT_MSG_DELRULE:
-		chainAttribute = unix.NFTA_RULE_CHAIN
-	case unix.NFT_MSG_NEWCHAIN, unix.NFT_MSG_DELCHAIN:
-		chainAttribute = unix.NFTA_CHAIN_NAME
-	}
-	var tableName, chainName string
-	for typ, value := range rtnl.Attributes(m.Body, 4) {
-		switch typ {
-		case 1: // the table, in every kind of message
-			tableName = unix.ByteSliceToString(value)
-		case chainAttribute:
-			chainName = unix.ByteSliceToString(value)
-		}
-	}
-	// kube-proxy rewrites its own chains all the time; they are not our concern.
-	concerns := func(c ownChain) bool {
-		return tableName == c.table && (chainName == c.name || chainName == c.parent || m.Type&0xff == unix.NFT_MSG_DELTABLE)
-	}
-	iptablesMode := f.mode == config.FirewallIPTables
-	return Touched{
-		Rules:   tableName == table.Name || iptablesMode && slices.ContainsFunc(xtChains[:], concerns),
-		Forward: concerns(acceptChain),
-		HostPorts: strings.HasPrefix(tableName, table.Name+"-") ||
-			iptablesMode && chainName != "" && !strings.HasPrefix(chainName, "KUBE-"),
-	}
+// Watcher tells the loop when rules change.
+type Watcher struct {
+	loop.OwnsNothing
+	firewall *Firewall
+	events   loop.Events
+	polled   map[legacyTable]xt.Fingerprint
 }
 
 type legacyTable struct {
@@ -58,40 +29,70 @@ type legacyTable struct {
 	name   string
 }
 
-// tableInfo is the kernel's ipt_getinfo: a name, then the offsets of the
-// built-in chains, the number of rules and their size.
-type tableInfo [84]byte
-
-// PollLegacy notices changes to iptables-legacy, which announces none. It runs
-// no command, takes no lock and reads no rule.
-func (f *Firewall) PollLegacy() (t Touched) {
-	iptablesMode := f.mode == config.FirewallIPTables
-	now := map[legacyTable]tableInfo{}
-	for _, family := range inet.Families {
-		for _, name := range legacyTables(family) {
-			if name != acceptChain.table && !iptablesMode {
-				continue
-			}
-			id := legacyTable{family, name}
-			if now[id] = readInfo(id); now[id] != f.polled[id] {
-				t = Touched{Rules: iptablesMode, HostPorts: iptablesMode, Forward: t.Forward || name == acceptChain.table}
-			}
-		}
+// Watch follows nftables' notifications, which iptables-nft sends too.
+func (w *Watcher) Watch(ctx context.Context, e loop.Events) error {
+	w.events = e
+	listener, err := kernel.Listen(unix.NETLINK_NETFILTER, unix.NFNLGRP_NFTABLES)
+	if err != nil {
+		return nil // a kernel without nftables has nothing to tell about it
 	}
-	f.polled = now
+	e.Go(func() error {
+		return listener.Run(ctx, func(m kernel.Message) { e.Raise(w.topic(m)) }, func() { e.Raise(loop.Rules | loop.Forward | loop.Pods) })
+	})
+	return nil
+}
+
+func (w *Watcher) topic(m kernel.Message) (t loop.Topic) {
+	event, ok := w.firewall.Table.conn.Event(m)
+	if !ok || event.Own {
+		return 0
+	}
+	// kube-proxy rewrites its own chains all the time; they are not our concern.
+	concerns := func(c chains.Chain) bool {
+		return event.Table.Name == c.Table && (event.Chain == c.Name || event.Chain == c.Parent || event.TableDeleted)
+	}
+	iptables := w.firewall.usesIPTables()
+	if event.Table.Name == layout.DaemonTable || iptables && slices.ContainsFunc(xtChains[:], concerns) {
+		t |= loop.Rules
+	}
+	if concerns(acceptChain) {
+		t |= loop.Forward
+	}
+	podsTable := event.Table.Name == layout.HostPortTable || strings.HasPrefix(event.Table.Name, layout.DedupeTable)
+	if podsTable || iptables && event.Chain != "" && !strings.HasPrefix(event.Chain, "KUBE-") {
+		t |= loop.Pods
+	}
 	return t
 }
 
-func readInfo(t legacyTable) (info tableInfo) {
-	copy(info[:31], t.name)
-	fd, err := unix.Socket([2]int{unix.AF_INET, unix.AF_INET6}[t.family], unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return info
+// Apply polls iptables-legacy, which announces no change.
+func (w *Watcher) Apply(_ context.Context, _ *plan.Plan, audit bool) (o loop.Outcome) {
+	if !audit {
+		return o
 	}
-	defer func() { _ = unix.Close(fd) }()
-	const getInfo = 64 // IPT_SO_GET_INFO and IP6T_SO_GET_INFO
-	size := uint32(len(info))
-	level := [2]uintptr{unix.IPPROTO_IP, unix.IPPROTO_IPV6}[t.family]
-	_, _, _ = unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), level, getInfo, uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
-	return info
+	last := w.polled
+	if w.firewall.ranIPTables.Swap(false) {
+		last = nil
+	}
+	w.polled = map[legacyTable]xt.Fingerprint{}
+	for _, family := range inet.Families {
+		for _, name := range xt.LegacyTables(family) {
+			var topic loop.Topic
+			if name == acceptChain.Table {
+				topic |= loop.Forward
+			}
+			if w.firewall.usesIPTables() {
+				topic |= loop.Rules | loop.Pods
+			}
+			if topic == 0 {
+				continue
+			}
+			id := legacyTable{family, name}
+			w.polled[id] = xt.LegacyFingerprint(family, name)
+			if w.polled[id] != last[id] {
+				w.events.Raise(topic)
+			}
+		}
+	}
+	return o
 }

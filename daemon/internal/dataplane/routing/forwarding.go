@@ -1,83 +1,65 @@
 package routing
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
-	"strings"
+	"slices"
 
+	"k3snet.io/k3snet/daemon/internal/loop"
 	"k3snet.io/k3snet/daemon/internal/plan"
-	"k3snet.io/k3snet/daemon/internal/sysctl"
+	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/internal/inet"
+	"k3snet.io/k3snet/internal/kernel/sysctl"
 )
 
-// Forwarding turns it on for the pods' families, and reports whether it had to.
-func (r *Router) Forwarding(p *plan.Plan) (changed bool, err error) {
-	var errs []error
-	ensure := func(name string) error {
-		did, err := sysctl.Ensure(name, "1")
-		changed = changed || did
-		return err
+// Forwarding turns it on for the pods' families. It stays on after k3snet has
+// gone, since other programs may have come to depend on it.
+type Forwarding struct {
+	loop.OwnsNothing
+	written []plan.Sysctl
+	// advertised is the uplink, if it is known to take router advertisements.
+	advertised string
+}
+
+// Apply writes the settings that are not as planned.
+func (f *Forwarding) Apply(_ context.Context, p *plan.Plan, audit bool) (o loop.Outcome) {
+	n, want := p.Network, p.Network.Forwarding()
+	if !audit && slices.Equal(want, f.written) {
+		return o
 	}
-	if p.Range(inet.IPv4).IsValid() {
-		errs = append(errs, ensure("ipv4/ip_forward"))
-		// IPv4 goes by the setting of the link that a packet arrives on.
-		names := []string{r.cfg.Bridge, p.Uplink.Link().Name}
-		for _, dev := range r.devices {
-			names = append(names, dev.Name)
+	changed, err := ensureSysctls(want)
+	if n.Has(inet.IPv6) {
+		did, failed := sysctl.ForwardIPv6(n.Pods.Bridge)
+		if errors.Is(failed, fs.ErrNotExist) {
+			failed = fmt.Errorf("this node has IPv6 pods, but its kernel has IPv6 turned off: %w", failed)
 		}
-		for _, name := range names {
-			if err := ensure("ipv4/conf/" + name + "/forwarding"); !errors.Is(err, fs.ErrNotExist) {
-				errs = append(errs, err)
-			}
-		}
+		changed, err = changed || did, errors.Join(err, failed, f.followUplink(n.Uplink.Link().Name))
 	}
-	if p.Range(inet.IPv6).IsValid() {
-		const name = "ipv6/conf/all/forwarding"
-		switch now, err := sysctl.Get(name); {
-		case err != nil:
-			errs = append(errs, fmt.Errorf("this node has IPv6 pods, but its kernel has IPv6 turned off: %w", err))
-		case now != "1":
-			if err = r.keepAdvertisements(); err == nil {
-				err = ensure(name)
-			}
-			errs = append(errs, err)
-		}
-		errs = append(errs, r.followUplink(p.Uplink.Link().Name))
+	f.written = want
+	o.Tried(status.Forwarding, err, loop.Unready, "In a container, mount the host's /proc/sys/net at /host/proc/sys/net")
+	o.RepairedIf(changed && err == nil && p.Gate.Served, "sysctl")
+	return o
+}
+
+func ensureSysctls(settings []plan.Sysctl) (changed bool, err error) {
+	for _, s := range settings {
+		did, failed := sysctl.EnsureIfPresent(s.Name, s.Value)
+		changed, err = changed || did, errors.Join(err, failed)
 	}
-	return changed, errors.Join(errs...)
+	return changed, err
 }
 
 // followUplink gives an uplink that was made again, and so is back at the
 // kernel's default, the accept_ra that it had.
-func (r *Router) followUplink(name string) (err error) {
-	setting := "ipv6/conf/" + name + "/accept_ra"
+func (f *Forwarding) followUplink(name string) (err error) {
+	setting := sysctl.IPv6(name, "accept_ra")
 	switch now, _ := sysctl.Get(setting); {
 	case now == "2":
-		r.advertised = name
-	case now == "1" && r.advertised == name:
+		f.advertised = name
+	case now == "1" && f.advertised == name:
 		_, err = sysctl.Ensure(setting, "2")
 	}
 	return err
-}
-
-// keepAdvertisements must run before IPv6 forwarding is turned on, which at
-// once removes the routes that routers advertised, unless accept_ra is 2.
-func (r *Router) keepAdvertisements() error {
-	names, err := sysctl.List("ipv6/conf")
-	if err != nil {
-		return err
-	}
-	for _, name := range names {
-		if name == "all" || name == "default" || name == "lo" || name == r.cfg.Bridge || strings.HasPrefix(name, "veth") {
-			continue
-		}
-		setting := "ipv6/conf/" + name + "/accept_ra"
-		if now, _ := sysctl.Get(setting); now == "1" {
-			if _, err := sysctl.Ensure(setting, "2"); err != nil && !errors.Is(err, fs.ErrNotExist) {
-				return err
-			}
-		}
-	}
-	return nil
 }

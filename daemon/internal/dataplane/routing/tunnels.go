@@ -1,178 +1,185 @@
 package routing
 
 import (
-	"bytes"
+	"context"
 	"errors"
 	"fmt"
-	"io/fs"
-	"net"
+	"net/netip"
 	"slices"
 
-	"github.com/safchain/ethtool"
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"k3snet.io/k3snet/daemon/internal/loop"
 	"k3snet.io/k3snet/daemon/internal/plan"
-	"k3snet.io/k3snet/daemon/internal/rtnl"
-	"k3snet.io/k3snet/daemon/internal/sysctl"
-	"k3snet.io/k3snet/daemon/internal/underlay"
+	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/internal/inet"
+	"k3snet.io/k3snet/internal/kernel"
+	"k3snet.io/k3snet/internal/kernel/offload"
+	"k3snet.io/k3snet/internal/kernel/rtnl"
+	"k3snet.io/k3snet/internal/kernel/sysctl"
 )
 
-// findTunnels returns our tunnels, and other people's VXLAN devices.
-func (r *Router) findTunnels() (ours, foreign []rtnl.Link, err error) {
-	for _, kind := range []string{"vxlan", "wireguard", "tun"} {
-		links, err := r.conn.Links(kind)
+// Tunnels sets up the planned devices. Those that the plan has no use for stay
+// until Routes has moved their traffic.
+type Tunnels struct {
+	conn      *rtnl.Conn
+	routes    *Routes
+	userspace userspace
+
+	// These are what was last tried, and complete is set if all of it worked.
+	tried    []plan.Tunnel
+	podCIDRs []netip.Prefix
+	complete bool
+	surplus  []rtnl.Link
+}
+
+// FindTunnels returns our tunnels, and the other links of the same kinds.
+func FindTunnels(conn *rtnl.Conn, moreKinds ...string) (ours, others []rtnl.Link, err error) {
+	for _, kind := range append([]string{"vxlan", "wireguard", "tun"}, moreKinds...) {
+		links, err := conn.Links(kind)
 		if err != nil {
-			return nil, nil, fmt.Errorf("listing links: %w", err)
+			return nil, nil, err
 		}
 		for _, l := range links {
-			switch {
-			case plan.IsTunnel(l.Name) || plan.IsTunnel(l.Alias):
+			if plan.IsTunnel(l.Name) || plan.IsTunnel(l.Alias) {
 				ours = append(ours, l)
-			case kind == "vxlan":
-				foreign = append(foreign, l)
+			} else {
+				others = append(others, l)
 			}
 		}
 	}
-	return ours, foreign, nil
+	return ours, others, nil
 }
 
-// Tunnels sets up p's devices. Those that it has no use for stay until Routes
-// has moved their traffic.
-func (r *Router) Tunnels(p *plan.Plan, audit bool) error {
-	last := r.tunnelPlan
-	unchanged := last != nil && slices.Equal(last.Tunnels, p.Tunnels) && slices.Equal(last.PodCIDRs, p.PodCIDRs)
-	if unchanged && !audit {
-		r.tunnelPlan = p
-		return nil
+// Apply tells the plan which devices there are.
+func (t *Tunnels) Apply(_ context.Context, p *plan.Plan, audit bool) (o loop.Outcome) {
+	n := p.Network
+	want := slices.Clone(n.Tunnels)
+	for i := range want {
+		want[i].Device = plan.Device{}
 	}
-	r.tunnelPlan, r.unsure = nil, true
-	found, foreign, err := r.findTunnels()
+	same := slices.Equal(want, t.tried) && slices.Equal(n.PodCIDRs, t.podCIDRs)
+	if same && !audit {
+		return o
+	}
+	stood := same && t.complete
+	t.tried, t.podCIDRs, t.complete = want, n.PodCIDRs, false
+	o.Then = []loop.Part{t.routes}
+	unused, others, err := FindTunnels(t.conn)
 	if err != nil {
-		return err
+		o.Tried(status.Tunnels, err, loop.Unready, "")
+		return o
 	}
-	devices := map[string]Device{}
-	var errs []error
-	for _, t := range p.Tunnels {
-		var link netlink.Link
-		if i := slices.IndexFunc(found, func(l rtnl.Link) bool { return l.Name == t.Name || l.Alias == t.Name }); i >= 0 {
-			if link, err = r.links.LinkByIndex(int(found[i].Index)); err != nil {
-				return fmt.Errorf("reading %s: %w", found[i].Name, err)
-			}
-			found = slices.Delete(found, i, i+1)
+
+	devices := map[string]plan.Device{}
+	for _, tunnel := range want {
+		var link rtnl.Link
+		if i := slices.IndexFunc(unused, func(l rtnl.Link) bool { return l.Name == tunnel.Name || l.Alias == tunnel.Name }); i >= 0 {
+			link = unused[i]
+			unused = slices.Delete(unused, i, i+1)
 		}
-		link, changed, err := r.ensureTunnel(p, t, link)
-		if link != nil {
-			devices[t.Name] = Device{int32(link.Attrs().Index), link.Attrs().Name}
+		changed, failed := t.ensure(n, tunnel, &link)
+		if link.Index != 0 {
+			devices[tunnel.Name] = plan.Device{Index: link.Index, Name: link.Name}
 		}
-		if err != nil {
-			errs = append(errs, r.explain(t, err, foreign))
-		} else if changed && unchanged {
-			r.repaired("tunnel")
+		if failed != nil {
+			err = errors.Join(err, explain(tunnel, failed, others))
 		}
+		o.RepairedIf(stood && changed && failed == nil, "tunnel")
 	}
-	r.devices, r.surplus = devices, nil
-	for _, l := range found {
-		r.surplus = append(r.surplus, Device{l.Index, l.Name})
-	}
-	if len(errs) == 0 {
-		r.tunnelPlan = p
-	}
-	return errors.Join(errs...)
+	t.surplus, t.complete = unused, err == nil
+	o.Tried(status.Tunnels, err, loop.Unready, "")
+	o.Learn = func(f *plan.Facts) { f.Devices = devices }
+	return o
 }
 
-func (r *Router) dropSurplus() error {
-	for len(r.surplus) > 0 {
-		dev := r.surplus[0]
-		r.wg.stop(dev.Name)
-		err := r.links.LinkDel(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: int(dev.Index)}})
-		if err != nil && !errors.Is(err, unix.ENODEV) {
-			return fmt.Errorf("removing %s: %w", dev.Name, err)
+func (t *Tunnels) dropSurplus() error {
+	for ; len(t.surplus) > 0; t.surplus = t.surplus[1:] {
+		t.userspace.stop(t.surplus[0].Name)
+		if err := t.conn.DeleteLink(t.surplus[0]); err != nil {
+			return err
 		}
-		r.surplus = r.surplus[1:]
 	}
 	return nil
 }
 
-// ensureTunnel makes link, which may be nil, what t says. It returns the
-// device if there is one, also beside an error.
-func (r *Router) ensureTunnel(p *plan.Plan, t plan.Tunnel, link netlink.Link) (_ netlink.Link, changed bool, err error) {
-	if link != nil && !r.fits(p, t, link) {
-		if err := r.links.LinkDel(link); err != nil {
-			return nil, false, err
+// ensure makes link what want says. link is zero while there is no such device.
+func (t *Tunnels) ensure(n *plan.Network, want plan.Tunnel, link *rtnl.Link) (changed bool, err error) {
+	if link.Index != 0 && !t.fits(n, want, *link) {
+		unfit := *link
+		*link = rtnl.Link{}
+		if err := t.conn.DeleteLink(unfit); err != nil {
+			return false, err
 		}
-		link = nil
 	}
-	if link == nil {
-		if link, err = r.create(t); err != nil {
-			return nil, false, err
-		}
+	if link.Index == 0 {
 		changed = true
+		*link, err = t.create(want)
 	}
-	fix := func(wrong bool, mend func() error) {
+	mend := func(wrong bool, s rtnl.Setting) {
 		if wrong && err == nil {
-			changed, err = true, mend()
+			changed, err = true, t.conn.SetLink(*link, s)
 		}
 	}
-	a := link.Attrs()
-	fix(a.MasterIndex != 0, func() error { return r.links.LinkSetNoMaster(link) })
-	fix(a.MTU != t.MTU, func() error { return r.links.LinkSetMTU(link, t.MTU) })
-	fix(t.Path == plan.VXLAN && !bytes.Equal(a.HardwareAddr, t.MAC[:]), func() error { return r.links.LinkSetHardwareAddr(link, t.MAC[:]) })
+	mend(link.Master != 0, rtnl.Master(0))
+	mend(link.MTU != want.MTU, rtnl.MTU(want.MTU))
+	mend(want.Path == plan.VXLAN && link.MAC != want.MAC, rtnl.MAC(want.MAC))
+	if err == nil {
+		_, err = ensureSysctls(n.TunnelSysctls(link.Name, sysctl.StrictRP(link.Name)))
+	}
+	// It is only ever turned off. Hosts that need that often have a udev rule for
+	// it, which is not ours to undo.
+	if err == nil && want.NoChecksumOffload {
+		err = offload.DisableTxChecksum(link.Name)
+	}
+	mend(!link.Up, rtnl.Up(true))
 	if err != nil {
-		return link, changed, err
+		return changed, err
 	}
-	if err := errors.Join(tunnelSysctls(p, a.Name), r.checksumOffload(t, a.Name)); err != nil {
-		return link, changed, err
-	}
-	fix(a.Flags&net.FlagUp == 0, func() error { return r.links.LinkSetUp(link) })
-	if err != nil {
-		return link, changed, err
-	}
-	readdressed, err := r.ensureAddresses(p, link)
-	return link, changed || readdressed, err
+	readdressed, err := t.ensureAddresses(n, link.Index)
+	return changed || readdressed, err
 }
 
 // fits reports whether link has the settings that cannot be changed in place.
-func (r *Router) fits(p *plan.Plan, t plan.Tunnel, link netlink.Link) bool {
-	if t.Path == plan.WireGuard {
-		return link.Type() == "wireguard" || r.wg.running(link.Attrs().Name)
+func (t *Tunnels) fits(n *plan.Network, want plan.Tunnel, link rtnl.Link) bool {
+	if want.Path == plan.WireGuard {
+		return link.Kind == "wireguard" || t.userspace.runs(link.Name)
 	}
-	v, ok := link.(*netlink.Vxlan)
-	if !ok {
-		return false
+	// Our own devices have no parent, so that they outlive the uplink. flannel's have it as theirs.
+	have := link.VXLAN
+	if have.Parent == n.Uplink.Links[inet.FamilyOf(want.Local)].Index {
+		have.Parent = 0
 	}
-	// Our own devices have no parent, so that they outlive the uplink.
-	parent := v.VtepDevIndex == 0 || v.VtepDevIndex == int(p.Uplink.Links[inet.FamilyOf(t.Local)].Index)
-	return parent && v.VxlanId == t.VNI && v.Port == t.Port && v.GBP == t.GBP && !v.Learning && underlay.Addr(v.SrcAddr) == t.Local
+	return link.Kind == "vxlan" && have == vxlanOf(want)
 }
 
-func (r *Router) create(t plan.Tunnel) (netlink.Link, error) {
-	attrs := netlink.NewLinkAttrs()
-	attrs.Name, attrs.MTU = t.Name, t.MTU
-	var err error
-	if t.Path == plan.VXLAN {
+func vxlanOf(t plan.Tunnel) rtnl.VXLAN {
+	return rtnl.VXLAN{VNI: t.VNI, Port: t.Port, Local: t.Local, GBP: t.GBP}
+}
+
+func (t *Tunnels) create(want plan.Tunnel) (_ rtnl.Link, err error) {
+	if want.Path == plan.VXLAN {
 		// udev rewrites a MAC that the kernel chose, but not one that was given.
-		attrs.HardwareAddr = t.MAC[:]
-		err = r.links.LinkAdd(&netlink.Vxlan{LinkAttrs: attrs, VxlanId: t.VNI, Port: t.Port, SrcAddr: t.Local.AsSlice(), GBP: t.GBP})
-	} else if err = r.links.LinkAdd(&netlink.Wireguard{LinkAttrs: attrs}); errors.Is(err, unix.EOPNOTSUPP) {
-		err = r.wg.start(t)
+		err = t.conn.CreateVXLAN(want.Name, vxlanOf(want), rtnl.MTU(want.MTU), rtnl.MAC(want.MAC))
+	} else {
+		err = t.conn.CreateLink(want.Name, "wireguard", rtnl.MTU(want.MTU))
+		if errors.Is(err, unix.EOPNOTSUPP) {
+			err = t.userspace.start(want)
+		}
 	}
 	if err != nil {
-		return nil, err
+		return rtnl.Link{}, err
 	}
-	return r.links.LinkByName(t.Name)
+	return t.conn.LinkByName(want.Name)
 }
 
 // explain turns the kernel's terse refusals into a cause and a fix.
-func (r *Router) explain(t plan.Tunnel, err error, foreign []rtnl.Link) error {
-	for _, l := range foreign {
-		link, _ := r.links.LinkByIndex(int(l.Index))
-		if v, ok := link.(*netlink.Vxlan); ok && errors.Is(err, unix.EEXIST) && v.VxlanId == t.VNI && v.Port == t.Port {
-			return fmt.Errorf("cannot create %s: %s already has VNI %d on port %d; remove it, or choose another VNI or port", t.Name, l.Name, t.VNI, t.Port)
-		}
-	}
+func explain(t plan.Tunnel, err error, others []rtnl.Link) error {
+	rival := slices.IndexFunc(others, func(l rtnl.Link) bool { return l.Kind == "vxlan" && l.VXLAN.VNI == t.VNI && l.VXLAN.Port == t.Port })
 	switch {
+	case errors.Is(err, unix.EEXIST) && rival >= 0:
+		return fmt.Errorf("cannot create %s: %s already has VNI %d on port %d; remove it, or choose another VNI or port",
+			t.Name, others[rival].Name, t.VNI, t.Port)
 	case errors.Is(err, unix.EOPNOTSUPP) && t.Path == plan.VXLAN:
 		return fmt.Errorf("cannot create %s: the kernel has no VXLAN; install and load the vxlan module, or use backend host-gw", t.Name)
 	case errors.Is(err, unix.EADDRINUSE):
@@ -181,42 +188,34 @@ func (r *Router) explain(t plan.Tunnel, err error, foreign []rtnl.Link) error {
 	return fmt.Errorf("setting up %s: %w", t.Name, err)
 }
 
-func tunnelSysctls(p *plan.Plan, name string) error {
-	settings := [][2]string{
-		{"ipv6/conf/" + name + "/accept_ra", "0"},
-		{"ipv6/conf/" + name + "/accept_dad", "0"},
-	}
-	// One end of a pair changes path before the other. A filter that is off
-	// stays off: a loose one costs each packet a second route lookup.
-	if sysctl.StrictRP(name) {
-		settings = append(settings, [2]string{"ipv4/conf/" + name + "/rp_filter", "2"})
-	}
-	if p.Range(inet.IPv6).IsValid() {
-		settings = append(settings, [2]string{"ipv6/conf/" + name + "/disable_ipv6", "0"})
-	}
-	for _, s := range settings {
-		// The IPv6 ones are absent from a kernel without IPv6.
-		if _, err := sysctl.Ensure(s[0], s[1]); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return err
-		}
-	}
-	return nil
+// Stop ends userspace WireGuard. The kernel's devices stay.
+func (t *Tunnels) Stop() {
+	t.userspace.stopAll()
+	t.tried, t.podCIDRs, t.complete, t.surplus = nil, nil, false, nil
 }
 
-// checksumOffload only ever turns it off. Hosts that need that often have a
-// udev rule for it, which is not ours to undo.
-func (r *Router) checksumOffload(t plan.Tunnel, name string) error {
-	if t.Path != plan.VXLAN || r.cfg.VXLAN.ChecksumOffload {
-		return nil
-	}
-	e, err := ethtool.NewEthtool()
+// Owned lists our devices, adopted ones too.
+func (*Tunnels) Owned(context.Context) ([]kernel.Item, error) {
+	conn, err := rtnl.Dial()
 	if err != nil {
-		return err
+		return nil, err
 	}
-	defer e.Close()
-	const feature = "tx-checksum-ip-generic"
-	if features, err := e.Features(name); err != nil || !features[feature] {
-		return err
+	defer conn.Close()
+	ours, _, err := FindTunnels(conn)
+	items := []kernel.Item{{Remove: removeStaleSockets}}
+	for _, l := range ours {
+		items = append(items, item("link "+l.Name, func(c *rtnl.Conn) error { return c.DeleteLink(l) }))
 	}
-	return e.Change(name, map[string]bool{feature: false})
+	return items, err
+}
+
+// Describe lists the tunnels that exist.
+func (t *Tunnels) Describe(_ context.Context, n *plan.Network, s *status.Status) {
+	for _, tunnel := range n.Tunnels {
+		if dev := tunnel.Device; dev.Index != 0 {
+			s.Node.Tunnels = append(s.Node.Tunnels, status.Tunnel{
+				Name: dev.Name, Path: string(tunnel.Path), Port: tunnel.Port, VNI: tunnel.VNI, MTU: tunnel.MTU, Userspace: t.userspace.runs(dev.Name),
+			})
+		}
+	}
 }

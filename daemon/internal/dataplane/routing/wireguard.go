@@ -1,8 +1,10 @@
 package routing
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
 	"slices"
@@ -12,108 +14,173 @@ import (
 	"golang.zx2c4.com/wireguard/wgctrl"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
+	"k3snet.io/k3snet/daemon/internal/loop"
 	"k3snet.io/k3snet/daemon/internal/plan"
-	"k3snet.io/k3snet/daemon/internal/underlay"
+	"k3snet.io/k3snet/internal/inet"
 )
 
 // sessionLife is how long a handshake vouches for an endpoint.
 const sessionLife = 3 * time.Minute
 
 type wireGuard struct {
-	private, preshared wgtypes.Key
-	// written has the peers last configured on each tunnel.
-	written map[string]map[wgtypes.Key]wgPeer
-	// userspace has the devices that run in this process.
-	userspace map[string]*userspaceDevice
+	preshared wgtypes.Key
+	// devices are by the tunnel's name in the plan.
+	devices map[string]*wgDevice
 }
 
+type wgPeers = map[wgtypes.Key]wgPeer
+
+type wgDevice struct {
+	want wgPeers
+	// before has what was last written for each peer that has changed since.
+	before wgPeers
+	// written is set once the device has been configured.
+	written bool
+}
+
+// wgPeer is zero for a peer that does not exist.
 type wgPeer struct {
 	endpoint netip.AddrPort
 	allowed  []netip.Prefix
 }
 
-func plannedPeers(p *plan.Plan, tunnel string) map[wgtypes.Key]wgPeer {
-	peers := map[wgtypes.Key]wgPeer{}
-	for _, peer := range p.Peers {
-		for _, h := range peer.Hops {
-			if h.Tunnel != tunnel {
-				continue
-			}
-			if key, err := wgtypes.ParseKey(h.Key); err == nil {
-				allowed := append(peers[key].allowed, h.CIDR)
-				slices.SortFunc(allowed, netip.Prefix.Compare)
-				peers[key] = wgPeer{netip.AddrPortFrom(h.Endpoint, uint16(h.Port)), allowed}
-			}
-		}
-	}
-	return peers
+func (p wgPeer) equal(q wgPeer) bool {
+	return p.endpoint == q.endpoint && slices.Equal(p.allowed, q.allowed)
 }
 
-func (r *Router) wireGuardPeers(p *plan.Plan, audit bool) error {
-	written := map[string]map[wgtypes.Key]wgPeer{}
-	var errs []error
-	for _, t := range p.Tunnels {
-		dev, ok := r.devices[t.Name]
-		if t.Path != plan.WireGuard || !ok {
+// last returns what was last written for a peer.
+func (d *wgDevice) last(key wgtypes.Key) wgPeer {
+	if peer, changed := d.before[key]; changed {
+		return peer
+	}
+	return d.want[key]
+}
+
+// Open reads the preshared key, if there is one.
+func (r *Routes) Open(context.Context, *plan.Facts) (err error) {
+	source := "the WireGuard PSK"
+	switch s := r.secrets; {
+	case s.PSKFile != "":
+		source += " file " + s.PSKFile
+		r.wireGuard.preshared, err = ReadKey(s.PSKFile)
+	case s.PSK != "":
+		r.wireGuard.preshared, err = parseKey(s.PSK)
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", source, err)
+	}
+	return nil
+}
+
+func (w *wireGuard) device(tunnel string) *wgDevice {
+	if w.devices == nil {
+		w.devices = map[string]*wgDevice{}
+	}
+	if w.devices[tunnel] == nil {
+		w.devices[tunnel] = &wgDevice{want: wgPeers{}, before: wgPeers{}}
+	}
+	return w.devices[tunnel]
+}
+
+// allow adds a peer's podCIDRs to what its key may send, or takes them away.
+func (w *wireGuard) allow(peer *plan.Peer, allowed bool) {
+	for _, h := range peer.Hops {
+		key, err := inet.ParseKey(h.Key)
+		if h.Path != plan.WireGuard || err != nil {
 			continue
 		}
-		want := plannedPeers(p, t.Name)
-		if err := r.configureWireGuard(t, dev.Name, want, audit); err != nil {
-			errs = append(errs, r.explain(t, err, nil))
-			want = r.wg.written[t.Name]
+		d := w.device(h.Tunnel)
+		d.before[key] = d.last(key)
+		cidrs := slices.DeleteFunc(slices.Clone(d.want[key].allowed), func(c netip.Prefix) bool { return c == h.CIDR })
+		if allowed {
+			cidrs = append(cidrs, h.CIDR)
+			slices.SortFunc(cidrs, netip.Prefix.Compare)
 		}
-		written[t.Name] = want
+		d.want[key] = wgPeer{netip.AddrPortFrom(h.Endpoint, uint16(h.Port)), cidrs}
+		if len(cidrs) == 0 {
+			delete(d.want, key)
+		}
 	}
-	r.wg.written = written
-	return errors.Join(errs...)
 }
 
-func (r *Router) configureWireGuard(t plan.Tunnel, name string, want map[wgtypes.Key]wgPeer, audit bool) error {
+func (r *Routes) ensureWireGuard(last, n *plan.Network, audit bool, o *loop.Outcome) (err error) {
+	if !n.Offer.Accepts(plan.WireGuard) {
+		return nil
+	}
+	for was := range plan.Changes(last, n) {
+		r.wireGuard.allow(was, false)
+	}
+	for _, is := range plan.Changes(last, n) {
+		r.wireGuard.allow(is, true)
+	}
+	rekeyed := last == nil || last.WireGuard != n.WireGuard
+	for _, t := range n.Tunnels {
+		if t.Path != plan.WireGuard || t.Device.Index == 0 {
+			continue
+		}
+		d := r.wireGuard.device(t.Name)
+		drifted, failed := r.wireGuard.configure(d, t, n.WireGuard, audit || rekeyed)
+		if failed == nil {
+			o.RepairedIf(drifted && d.written && !rekeyed, "wireguard")
+			d.before, d.written = wgPeers{}, true
+			failed = r.tunnels.userspace.up(t.Device.Name)
+		}
+		if failed != nil {
+			err = errors.Join(err, explain(t, failed, nil))
+		}
+	}
+	return err
+}
+
+// configure reports whether the device differed from what was last written.
+func (w *wireGuard) configure(d *wgDevice, t plan.Tunnel, s plan.WireGuardSettings, audit bool) (drifted bool, err error) {
+	if !audit && len(d.before) == 0 {
+		return false, nil
+	}
 	// A client knows only the implementations that existed when it was made.
 	client, err := wgctrl.New()
 	if err != nil {
-		return err
+		return false, err
 	}
 	defer func() { _ = client.Close() }()
 
 	var change wgtypes.Config
-	last := r.wg.written[t.Name]
-	have := last
 	var stalled map[wgtypes.Key]*net.UDPAddr
+	have, keys := d.before, maps.Keys(d.before)
 	if audit {
-		dev, err := client.Device(name)
+		dev, err := client.Device(t.Device.Name)
 		if err != nil {
-			return fmt.Errorf("reading its settings: %w", err)
+			return false, fmt.Errorf("reading its settings: %w", err)
 		}
 		// A device hands the private key back clamped, which the file's need not be.
-		if dev.PublicKey != r.wg.private.PublicKey() {
-			change.PrivateKey = &r.wg.private
+		if private := wgtypes.Key(s.PrivateKey); dev.PublicKey != private.PublicKey() {
+			change.PrivateKey = &private
 		}
 		if dev.ListenPort != t.Port {
 			change.ListenPort = &t.Port
 		}
-		have, stalled = r.presentPeers(dev, want, last), stalledPeers(dev)
+		have, keys, stalled = w.presentPeers(dev, d, s), maps.Keys(d.want), stalledPeers(dev)
 	}
 	for key := range have {
-		if _, ok := want[key]; !ok {
+		if _, wanted := d.want[key]; !wanted {
 			change.Peers = append(change.Peers, wgtypes.PeerConfig{PublicKey: key, Remove: true})
 		}
 	}
-	drift := change.PrivateKey != nil || change.ListenPort != nil
-	for key, peer := range want {
-		now := have[key]
+	drifted = change.PrivateKey != nil || change.ListenPort != nil
+	for key := range keys {
+		peer, wanted := d.want[key]
 		heardFrom, restart := stalled[key]
-		if now.equal(peer) && !restart {
+		if !wanted || have[key].equal(peer) && !restart {
 			continue
 		}
-		drift = drift || !restart && last[key].equal(peer)
-		c := wgtypes.PeerConfig{PublicKey: key, PresharedKey: &r.wg.preshared, PersistentKeepaliveInterval: &r.cfg.WireGuard.Keepalive, ReplaceAllowedIPs: true}
-		if now.endpoint != peer.endpoint {
+		drifted = drifted || !restart && d.last(key).equal(peer)
+		c := wgtypes.PeerConfig{PublicKey: key, PresharedKey: &w.preshared, PersistentKeepaliveInterval: &s.Keepalive, ReplaceAllowedIPs: true}
+		if have[key].endpoint != peer.endpoint {
 			c.Endpoint = net.UDPAddrFromAddrPort(peer.endpoint)
 		}
 		if restart {
 			change.Peers = append(change.Peers, wgtypes.PeerConfig{PublicKey: key, Remove: true})
-			if last[key].endpoint == peer.endpoint || c.Endpoint == nil {
+			if d.last(key).endpoint == peer.endpoint || c.Endpoint == nil {
 				c.Endpoint = heardFrom
 			}
 		}
@@ -122,15 +189,10 @@ func (r *Router) configureWireGuard(t plan.Tunnel, name string, want map[wgtypes
 		}
 		change.Peers = append(change.Peers, c)
 	}
-	if change.PrivateKey != nil || change.ListenPort != nil || len(change.Peers) > 0 {
-		if err := client.ConfigureDevice(name, change); err != nil {
-			return err
-		}
+	if drifted || len(change.Peers) > 0 {
+		err = client.ConfigureDevice(t.Device.Name, change)
 	}
-	if drift && last != nil {
-		r.repaired("wireguard")
-	}
-	return r.wg.up(name)
+	return drifted, err
 }
 
 // stalledPeers returns those that were heard from but have no session, and
@@ -147,27 +209,24 @@ func stalledPeers(dev *wgtypes.Device) map[wgtypes.Key]*net.UDPAddr {
 	return stalled
 }
 
-func (p wgPeer) equal(q wgPeer) bool {
-	return p.endpoint == q.endpoint && slices.Equal(p.allowed, q.allowed)
-}
-
 // presentPeers reads a device's peers in the terms of the plan.
-func (r *Router) presentPeers(dev *wgtypes.Device, want, last map[wgtypes.Key]wgPeer) map[wgtypes.Key]wgPeer {
-	have := make(map[wgtypes.Key]wgPeer, len(dev.Peers))
+func (w *wireGuard) presentPeers(dev *wgtypes.Device, d *wgDevice, s plan.WireGuardSettings) wgPeers {
+	have := make(wgPeers, len(dev.Peers))
 	for _, p := range dev.Peers {
 		var peer wgPeer
 		if p.Endpoint != nil {
-			peer.endpoint = netip.AddrPortFrom(underlay.Addr(p.Endpoint.IP), uint16(p.Endpoint.Port))
+			peer.endpoint, _ = netipx.FromStdAddr(p.Endpoint.IP, p.Endpoint.Port, "")
 		}
 		// WireGuard learns where a peer behind NAT really is. Leave that alone
 		// while it works, unless the peer has published a new address.
-		before, known := last[p.PublicKey]
-		if time.Since(p.LastHandshakeTime) < sessionLife && (!known || before.endpoint == want[p.PublicKey].endpoint) {
-			peer.endpoint = want[p.PublicKey].endpoint
+		planned, last := d.want[p.PublicKey].endpoint, d.last(p.PublicKey).endpoint
+		if moved := last.IsValid() && last != planned; !moved && time.Since(p.LastHandshakeTime) < sessionLife {
+			peer.endpoint = planned
 		}
-		if p.PresharedKey == r.wg.preshared && p.PersistentKeepaliveInterval == r.cfg.WireGuard.Keepalive.Truncate(time.Second) {
+		if p.PresharedKey == w.preshared && p.PersistentKeepaliveInterval == s.Keepalive.Truncate(time.Second) {
 			for _, n := range p.AllowedIPs {
-				peer.allowed = append(peer.allowed, underlay.Prefix(&n))
+				cidr, _ := netipx.FromStdIPNet(&n)
+				peer.allowed = append(peer.allowed, cidr)
 			}
 			slices.SortFunc(peer.allowed, netip.Prefix.Compare)
 		}

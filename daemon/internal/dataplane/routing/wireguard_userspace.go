@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"sync"
 	"syscall"
 
 	"golang.zx2c4.com/wireguard/conn"
@@ -27,11 +28,14 @@ type userspaceDevice struct {
 	control net.Listener
 }
 
-// Userspace reports whether WireGuard runs inside this process.
-func (r *Router) Userspace() bool { return len(r.wg.userspace) > 0 }
+// userspace runs WireGuard devices in this process, where the kernel has none.
+type userspace struct {
+	// devices holds a *userspaceDevice by name. The status reads it too.
+	devices sync.Map
+}
 
-func (w *wireGuard) start(t plan.Tunnel) error {
-	w.stop(t.Name)
+func (u *userspace) start(t plan.Tunnel) error {
+	u.stop(t.Name)
 	socket := filepath.Join(socketDir, t.Name+".sock")
 	if err := os.MkdirAll(socketDir, 0o755); err != nil {
 		return err
@@ -59,10 +63,7 @@ func (w *wireGuard) start(t plan.Tunnel) error {
 			go d.device.IpcHandle(c)
 		}
 	}()
-	if w.userspace == nil {
-		w.userspace = map[string]*userspaceDevice{}
-	}
-	w.userspace[t.Name] = d
+	u.devices.Store(t.Name, d)
 	slog.Info("the kernel has no WireGuard, so it runs in the daemon; its traffic pauses while the daemon restarts", "link", t.Name)
 	return nil
 }
@@ -78,29 +79,32 @@ func listenPrivately(path string) (net.Listener, error) {
 	return config.Listen(context.Background(), "unix", path)
 }
 
-func (w *wireGuard) running(name string) bool { return w.userspace[name] != nil }
+func (u *userspace) runs(name string) bool {
+	_, ok := u.devices.Load(name)
+	return ok
+}
 
 // up opens the port now and reports a failure. Left to itself, the device does
 // so a moment after its link comes up, and only logs.
-func (w *wireGuard) up(name string) error {
-	if d := w.userspace[name]; d != nil {
-		return d.device.Up()
+func (u *userspace) up(name string) error {
+	if d, ok := u.devices.Load(name); ok {
+		return d.(*userspaceDevice).device.Up()
 	}
 	return nil
 }
 
-func (w *wireGuard) stop(name string) {
-	if d := w.userspace[name]; d != nil {
+func (u *userspace) stop(name string) {
+	if stored, ok := u.devices.LoadAndDelete(name); ok {
+		d := stored.(*userspaceDevice)
 		_ = d.control.Close()
 		d.device.Close()
-		delete(w.userspace, name)
 		_ = os.Remove(socketDir) // only if it is empty
 	}
 }
 
-func (w *wireGuard) close() {
-	for name := range w.userspace {
-		w.stop(name)
+func (u *userspace) stopAll() {
+	for name := range u.devices.Range {
+		u.stop(name.(string))
 	}
 }
 

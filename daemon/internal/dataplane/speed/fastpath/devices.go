@@ -3,13 +3,9 @@ package fastpath
 import (
 	"cmp"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"slices"
 	"time"
-
-	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
 
 	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
@@ -38,11 +34,11 @@ func (f *FastPath) find(want State) (*findings, error) {
 	if err != nil {
 		return nil, fmt.Errorf("listing links: %w", err)
 	}
-	controls, err := listControls()
+	controls, err := ourFilters.Controls()
 	if err != nil {
 		return nil, err
 	}
-	ipsec, err := hasIPsec()
+	ipsec, err := tc.HasIPsec()
 	if err != nil {
 		return nil, err
 	}
@@ -54,19 +50,19 @@ func (f *FastPath) find(want State) (*findings, error) {
 	return found, nil
 }
 
-func (found *findings) add(l rtnl.Link, k kind, c control) {
-	found.doors[l.Index] = device{kind: k, name: l.Name, filters: c.ours}
+func (found *findings) add(l rtnl.Link, k kind, c tc.Control) {
+	found.doors[l.Index] = device{kind: k, name: l.Name, filters: c.Ours}
 }
 
 // considerLink takes l on if it is the bridge, a tunnel or an uplink.
-func (found *findings) considerLink(want State, l rtnl.Link, c control, ipsec bool) {
+func (found *findings) considerLink(want State, l rtnl.Link, c tc.Control, ipsec bool) {
 	limit := func(what string) { found.result.Limits = append(found.result.Limits, l.Name+" "+what) }
 	i := slices.IndexFunc(want.Tunnels, func(t Tunnel) bool { return t.Index == l.Index })
 	isBridge, isTunnel, isUplink := l.Name == want.Bridge, i >= 0, slices.Contains(want.Uplinks, l.Index)
 	switch {
 	case !isBridge && !isTunnel && !isUplink:
-	case c.ingress, c.egress && !isUplink:
-		limit("is left to the kernel: it has traffic control")
+	case c.Ingress, c.Egress && !isUplink:
+		limit("is left to the kernel: it has traffic tc.Control")
 	case isBridge:
 		found.settings.Bridge = uint32(l.Index)
 	case isTunnel && l.Kind == "vxlan":
@@ -88,7 +84,7 @@ func (found *findings) considerLink(want State, l rtnl.Link, c control, ipsec bo
 
 // considerPorts takes on the bridge's ports that have settled. before says when
 // each was first listed, and so does the result.
-func (found *findings) considerPorts(links []rtnl.Link, controls map[int]control, before map[int]time.Time) map[int]time.Time {
+func (found *findings) considerPorts(links []rtnl.Link, controls map[int]tc.Control, before map[int]time.Time) map[int]time.Time {
 	now, seen := time.Now(), map[int]time.Time{}
 	for _, l := range links {
 		isPort := l.Master != 0 && l.Master == int(found.settings.Bridge)
@@ -98,7 +94,7 @@ func (found *findings) considerPorts(links []rtnl.Link, controls map[int]control
 		}
 		seen[l.Index] = cmp.Or(before[l.Index], now)
 		switch c, wait := controls[l.Index], settleTime-now.Sub(seen[l.Index]); {
-		case c.ingress || c.egress:
+		case c.Ingress || c.Egress:
 			found.result.Shaped++
 		case wait > 0:
 			found.result.Again = max(found.result.Again, wait)
@@ -118,16 +114,4 @@ func tunnelOf(dev rtnl.Link, t Tunnel) tunnel {
 	binary.BigEndian.PutUint32(out.VNI[:], uint32(dev.VXLAN.VNI)<<8)
 	binary.BigEndian.PutUint16(out.Port[:], uint16(dev.VXLAN.Port))
 	return out
-}
-
-func hasIPsec() (bool, error) {
-	policies, err := tc.Retry(func() ([]netlink.XfrmPolicy, error) { return netlink.XfrmPolicyList(netlink.FAMILY_ALL) })
-	if errors.Is(err, unix.EPROTONOSUPPORT) {
-		return false, nil
-	}
-	if err != nil {
-		return false, fmt.Errorf("listing IPsec policies: %w", err)
-	}
-	// Directions past these three belong to single sockets.
-	return slices.ContainsFunc(policies, func(p netlink.XfrmPolicy) bool { return p.Dir <= netlink.XFRM_DIR_FWD }), nil
 }

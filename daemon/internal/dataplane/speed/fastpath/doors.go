@@ -6,6 +6,8 @@ import (
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
+
+	"k3snet.io/k3snet/internal/kernel/tc"
 )
 
 // programPrefix starts the name of each program and of its clsact filter.
@@ -80,7 +82,7 @@ func (f *FastPath) openDoors(want map[int]device) error {
 		}
 		d := &openDoor{kind: dev.kind, tag: f.nextTag}
 		if err := f.open(index, d); err != nil {
-			if !isGone(err) {
+			if !tc.IsGone(err) {
 				failed = fmt.Errorf("attaching to %s: %w", dev.name, err)
 			}
 			failed = errors.Join(failed, f.forget(index, d), f.detach(index, d))
@@ -117,7 +119,7 @@ func (f *FastPath) attach(index int, d *openDoor, name string, hook ebpf.AttachT
 		}
 		f.clsact = true
 	}
-	return f.addFilter(index, hook, name)
+	return tc.Attach(index, hook == ebpf.AttachTCXEgress, f.program(name))
 }
 
 func (f *FastPath) detach(index int, d *openDoor) error {
@@ -129,4 +131,17 @@ func (f *FastPath) detach(index int, d *openDoor) error {
 		errs = append(errs, l.Close())
 	}
 	return errors.Join(errs...)
+}
+
+const ourFilters = tc.Programs(programPrefix)
+
+func (f *FastPath) program(name string) tc.Program {
+	return tc.Program{FD: f.programs.Programs[name].FD(), Name: name}
+}
+
+// idleFilters makes our filters on a device do nothing. They stay, and mark the
+// qdisc as ours: deleting and adding it stops the device for a moment, and a
+// restart must lose no packet.
+func (f *FastPath) idleFilters(index int) error {
+	return ourFilters.Replace(index, f.program(programPrefix+"idle"))
 }

@@ -24,6 +24,7 @@ import (
 	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/kernel"
 	"k3snet.io/k3snet/internal/kernel/files"
+	"k3snet.io/k3snet/internal/kernel/tc"
 )
 
 //go:generate bpf/build.sh
@@ -63,7 +64,7 @@ type Peer struct {
 
 // Result says what an Apply has left in force.
 type Result struct {
-	// Pods take the fast path. Shaped ones have traffic control, and do not.
+	// Pods take the fast path. Shaped ones have traffic tc.Control, and do not.
 	Pods, Shaped int
 	// Limits names what is left to the kernel, and why.
 	Limits []string
@@ -112,7 +113,7 @@ func Open() (*FastPath, error) {
 		doors: map[int]*openDoor{}, vteps: map[vtepKey]address{}, direct: map[prefixKey]uint8{},
 	}
 	// Under clsact, the programs of a daemon that was killed still run.
-	if err := eachClsact(f.idleFilters); err != nil {
+	if err := tc.EachClsact(f.idleFilters); err != nil {
 		programs.Close()
 		return nil, err
 	}
@@ -227,7 +228,7 @@ func (f *FastPath) Close() error {
 // never was one.
 func Owned() []kernel.Item {
 	item := kernel.Item{Remove: func() error {
-		if err := eachClsact(removeFilters); err != nil {
+		if err := tc.EachClsact(ourFilters.Remove); err != nil {
 			return err
 		}
 		return restoreConntrack()

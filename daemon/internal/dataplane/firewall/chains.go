@@ -1,0 +1,135 @@
+package firewall
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+
+	"k3snet.io/k3snet/daemon/internal/loop"
+	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/daemon/internal/plan/ruleset"
+	"k3snet.io/k3snet/daemon/internal/status"
+	"k3snet.io/k3snet/internal/kernel"
+	"k3snet.io/k3snet/internal/kernel/nft"
+	"k3snet.io/k3snet/internal/kernel/xt"
+	"k3snet.io/k3snet/internal/kernel/xt/chains"
+)
+
+// The drops sit in raw and mangle, where no ACCEPT in filter can skip them.
+var xtChains = [ruleset.Hooks]chains.Chain{
+	ruleset.Prerouting: {Table: "raw", Parent: "PREROUTING", Name: "K3SNET-PREROUTING"},
+	ruleset.Output:     {Table: "raw", Parent: "OUTPUT", Name: "K3SNET-OUTPUT"},
+	ruleset.Input:      {Table: "mangle", Parent: "INPUT", Name: "K3SNET-INPUT"},
+	ruleset.Forward:    {Table: "mangle", Parent: "FORWARD", Name: "K3SNET-MARK"},
+	ruleset.Egress:     {Table: "mangle", Parent: "POSTROUTING", Name: "K3SNET-EGRESS"},
+	ruleset.NAT:        {Table: "nat", Parent: "POSTROUTING", Name: "K3SNET-POSTROUTING", Last: true},
+}
+
+// Chains writes the rules in iptables mode. In either mode it then removes what
+// the other has left, which by then can go without a gap.
+type Chains struct {
+	firewall *Firewall
+	written  *ruleset.Ruleset
+	swept    bool
+}
+
+// Apply waits for the table, whose sets the rules name.
+func (c *Chains) Apply(ctx context.Context, p *plan.Plan, audit bool) (o loop.Outcome) {
+	f, rs, last := c.firewall, p.Network.Rules, c.written
+	same := last != nil && last.SameRules(rs)
+	switch {
+	case !f.Table.stands.Load():
+		return loop.Outcome{Waiting: true}
+	case c.swept && (!f.usesIPTables() || same && !audit):
+		return o
+	}
+	var err error
+	if f.usesIPTables() {
+		var changed bool
+		changed, err = c.write(ctx, rs)
+		if changed {
+			f.ranIPTables.Store(true)
+		}
+		if err == nil {
+			c.written = rs
+			o.RepairedIf(changed && same, "firewall")
+		}
+		if changed && last != nil {
+			f.StaleFlows.noteRules()
+			o.Then = []loop.Part{&f.StaleFlows}
+		}
+	}
+	if err == nil && !c.swept {
+		err = c.sweep(ctx)
+		c.swept = err == nil
+	}
+	o.Tried(status.Firewall, err, loop.Unready, "")
+	return o
+}
+
+func (c *Chains) write(ctx context.Context, rs *ruleset.Ruleset) (changed bool, _ error) {
+	var conn nft.Conn
+	defer conn.Close()
+	var obsolete []kernel.Item
+	for _, tool := range xt.Tools {
+		for hook, chain := range xtChains {
+			var rules []chains.Rule
+			for _, r := range rs.Chains[hook] {
+				if r.Family == tool.Family && tool.Flavour == c.firewall.flavour {
+					rules = append(rules, chains.Rule{Spec: spec(r), Comment: comment(r)})
+				}
+			}
+			if len(rules) == 0 {
+				items, err := chain.Owned(ctx, &conn, tool)
+				if err != nil {
+					return changed, err
+				}
+				obsolete = append(obsolete, items...)
+				continue
+			}
+			wrote, err := chain.Ensure(ctx, &conn, tool, rules)
+			changed = changed || wrote
+			if err != nil {
+				return changed, fmt.Errorf("writing chain %s: %w", chain.Name, err)
+			}
+		}
+	}
+	return changed, kernel.Remove(slices.Concat(obsolete, ownedIPSets(setsOf(rs.Families))))
+}
+
+func (c *Chains) sweep(ctx context.Context) (err error) {
+	var others []kernel.Item
+	if c.firewall.usesIPTables() {
+		others, err = ownedTable()
+	} else {
+		others, err = c.Owned(ctx)
+		others = append(others, ownedIPSets(nil)...)
+	}
+	if err := errors.Join(err, kernel.Remove(others)); err != nil {
+		return fmt.Errorf("removing the rules of the other firewall mode: %w", err)
+	}
+	if len(others) > 0 {
+		slog.Info("removed the rules of the other firewall mode", "removed", kernel.Names(others))
+	}
+	return nil
+}
+
+// Stop forgets what was written.
+func (c *Chains) Stop() { c.written, c.swept = nil, false }
+
+// Owned lists the chains of both flavours.
+func (*Chains) Owned(ctx context.Context) ([]kernel.Item, error) {
+	// The sets come first and go last, so without them no program need be run.
+	if len(ownedIPSets(nil)) == 0 {
+		return nil, nil
+	}
+	return withSocket(func(conn *nft.Conn) (items []kernel.Item, err error) {
+		for _, chain := range xtChains {
+			some, failed := chain.Owned(ctx, conn, xt.Tools...)
+			items, err = append(items, some...), errors.Join(err, failed)
+		}
+		return items, err
+	})
+}

@@ -1,0 +1,76 @@
+package host
+
+import (
+	"context"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/daemon/internal/loop"
+	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/internal/inet"
+	"k3snet.io/k3snet/internal/kernel"
+	"k3snet.io/k3snet/internal/kernel/rtnl"
+	"k3snet.io/k3snet/internal/layout"
+)
+
+// hostChange follows a change to the node's own links or routes. A link that
+// goes down takes its IPv4 routes along without a notification.
+const hostChange = loop.Host | loop.Routes | loop.Sysctls | loop.Pods
+
+// Watch turns the kernel's notifications into topics.
+func (h *Part) Watch(ctx context.Context, e loop.Events) error {
+	listener, err := kernel.Listen(unix.NETLINK_ROUTE, unix.RTNLGRP_LINK, unix.RTNLGRP_NEIGH,
+		unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV4_NETCONF,
+		unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV6_NETCONF)
+	if err != nil {
+		return err
+	}
+	e.Go(func() error {
+		return listener.Run(ctx, func(m kernel.Message) { e.Raise(h.topic(m)) }, func() { e.Raise(hostChange) })
+	})
+	return nil
+}
+
+func (h *Part) topic(m kernel.Message) loop.Topic {
+	switch m.Header.Type {
+	case unix.RTM_NEWLINK, unix.RTM_DELLINK:
+		l, _ := rtnl.ParseLink(m.Data)
+		podSide := l.Kind == "veth" || l.Kind == "ifb" || l.Name == h.Config.Bridge || l.FromBridge
+		if podSide && !h.concerns(l.Index) {
+			return loop.Pods
+		}
+		return hostChange
+	case unix.RTM_NEWADDR, unix.RTM_DELADDR:
+		a, _ := rtnl.ParseAddress(m.Data)
+		if addr := a.Prefix.Addr(); inet.IsLinkLocal6(addr) && !plan.IsStandIn(addr) {
+			return 0 // every pod's port gets one
+		}
+		return hostChange
+	case unix.RTM_NEWNETCONF:
+		if index, ok := rtnl.ParseNetconf(m.Data); ok && (index < 0 || h.concerns(index)) {
+			return hostChange | loop.Forwarding
+		}
+		return loop.Sysctls
+	}
+
+	expected, ours := h.Expects(m)
+	if !expected {
+		return loop.Routes
+	}
+	isRoute := m.Header.Type == unix.RTM_NEWROUTE || m.Header.Type == unix.RTM_DELROUTE
+	if ours || !isRoute {
+		return 0
+	}
+	if r, ok := rtnl.ParseRoute(m.Data); ok && r.Protocol != layout.RouteProtocol && !inet.IsLinkLocal6(r.Dst.Addr()) {
+		return hostChange
+	}
+	return 0
+}
+
+// concerns reports whether a link is one of the host's own, or a tunnel.
+func (h *Part) concerns(index int) bool {
+	host, n := h.host.Load(), h.network.Load()
+	return host != nil && slices.ContainsFunc(host.Links, func(l plan.Link) bool { return l.Index == index }) ||
+		n != nil && slices.ContainsFunc(n.Tunnels, func(t plan.Tunnel) bool { return t.Device.Index == index })
+}

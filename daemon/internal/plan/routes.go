@@ -1,0 +1,87 @@
+package plan
+
+import (
+	"net/netip"
+
+	"k3snet.io/k3snet/internal/inet"
+	"k3snet.io/k3snet/pkg/config"
+)
+
+// Route is a route that k3snet wants. One with no link rejects.
+type Route struct {
+	Dst     netip.Prefix
+	Gateway netip.Addr
+	Link    int
+	OnLink  bool
+	Metric  uint32
+	// MTU is zero where the link's own will do.
+	MTU int
+	// Silent makes a route that rejects drop the packet without an answer.
+	Silent bool
+}
+
+// Neighbour is a peer on a VXLAN device: what is routed to Gateway gets MAC, and
+// frames for MAC are sent to Endpoint. So nothing is learned or flooded.
+type Neighbour struct {
+	Link              int
+	Gateway, Endpoint netip.Addr
+	MAC               inet.MAC
+}
+
+func rejects(cfg *config.Config, podCIDRs []netip.Prefix, external bool) (routes []Route) {
+	for _, c := range cfg.ClusterCIDRs {
+		// Where the network routes for us, the default route is the way to pods.
+		inUse := inet.First(podCIDRs, inet.FamilyOf(c.Addr())).IsValid()
+		if inUse && !external {
+			routes = append(routes, Route{Dst: c, Metric: LastResortMetric})
+		}
+	}
+	if cfg.BlackholeRoute {
+		// These drop the node's own traffic while its bridge is missing.
+		for _, c := range podCIDRs {
+			routes = append(routes, Route{Dst: c, Metric: LastResortMetric, Silent: true})
+		}
+	}
+	return routes
+}
+
+// Routes returns those of a hop: none if the network routes it, or while its
+// tunnel is missing.
+func (n *Network) Routes(h Hop) (routes []Route) {
+	tunnel := n.Tunnel(h.Tunnel)
+	rt, linkMTU := Route{Dst: h.CIDR, Metric: Metric(h.CIDR)}, tunnel.MTU
+	switch h.Path {
+	case VXLAN:
+		rt.Link, rt.Gateway, rt.OnLink = tunnel.Device.Index, h.tunnelGateway(), h.CIDR.Addr().Is4()
+	case WireGuard:
+		rt.Link = tunnel.Device.Index
+	case Direct:
+		rt.Link, rt.Gateway, linkMTU = h.Link, h.Gateway, n.Uplink.Links[inet.FamilyOf(h.Endpoint)].MTU
+	}
+	if h.MTU < linkMTU {
+		rt.MTU = h.MTU
+	}
+	if rt.Link != 0 {
+		routes = append(routes, rt)
+	}
+	if h.Probe {
+		// Only the probes, which are bound to the uplink, take this one.
+		routes = append(routes, Route{Dst: h.CIDR, Link: h.Link, Gateway: h.Gateway, Metric: rt.Metric + probeMetric})
+	}
+	return routes
+}
+
+// Neighbour returns that of a hop which has a VXLAN device, in use or to fall back on.
+func (n *Network) Neighbour(h Hop) (Neighbour, bool) {
+	link := n.Tunnel(h.Tunnel).Device.Index
+	return Neighbour{Link: link, Gateway: h.tunnelGateway(), Endpoint: h.Endpoint, MAC: h.MAC}, link != 0 && h.MAC != inet.MAC{}
+}
+
+// tunnelGateway returns the next hop of h on its VXLAN device. For IPv6 it is
+// link-local: many kernels refuse a global on-link gateway that another route covers.
+func (h Hop) tunnelGateway() netip.Addr {
+	if h.CIDR.Addr().Is4() {
+		return h.CIDR.Addr()
+	}
+	return h.MAC.LinkLocal()
+}

@@ -1,0 +1,161 @@
+package probe
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync/atomic"
+
+	"k3snet.io/k3snet/daemon/internal/loop"
+	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/daemon/internal/status"
+	"k3snet.io/k3snet/pkg/config"
+)
+
+// Part probes the planned peers, and reports on them.
+type Part struct {
+	loop.OwnsNothing
+	Prober *Prober
+	// Refused returns the kernel's reasons for the podCIDRs that it would not route.
+	Refused func() map[netip.Prefix]error
+
+	// unannounced has the topics that change without any notification, and so are
+	// raised when a peer begins to fail. Nothing else is read again: in a large
+	// cluster, some peer is always failing.
+	unannounced atomic.Uint32
+	last        *plan.Network
+	// flawed names the peers that the plan has a problem with.
+	flawed map[string]bool
+}
+
+// Watch runs the prober.
+func (p *Part) Watch(ctx context.Context, e loop.Events) error {
+	e.Go(func() error {
+		p.Prober.Run(ctx, func(c Change) {
+			e.Wake()
+			if c.Fault {
+				e.Raise(loop.Topic(p.unannounced.Load()))
+			}
+		})
+		return nil
+	})
+	return nil
+}
+
+// Apply looks only at the peers that something is wrong with.
+func (p *Part) Apply(_ context.Context, pl *plan.Plan, audit bool) (o loop.Outcome) {
+	n, refused := pl.Network, p.Refused()
+	if p.last == nil {
+		p.flawed = map[string]bool{}
+		if n.Offer.Accepts(plan.WireGuard) {
+			p.unannounced.Or(uint32(loop.Routes))
+		}
+		if n.Pods.Firewall == string(config.FirewallIPTables) {
+			p.unannounced.Or(uint32(loop.Rules)) // for the ipsets
+		}
+	}
+	for was, is := range plan.Changes(p.last, n) {
+		if was.Node != nil {
+			delete(p.flawed, was.Node.Name)
+		}
+		if is.Problem != nil || is.Duplicate != "" {
+			p.flawed[is.Node.Name] = true
+		}
+	}
+	p.last = n
+	names := slices.AppendSeq(p.Prober.failing(), maps.Keys(p.flawed))
+	for i := 0; i < len(n.Peers) && len(refused) > 0; i++ {
+		if peer := n.Peers[i]; slices.ContainsFunc(peer.Hops, func(h plan.Hop) bool { return refused[h.CIDR] != nil }) {
+			names = append(names, peer.Node.Name)
+		}
+	}
+	slices.Sort(names)
+
+	var skipped, silent summary
+	for _, name := range slices.Compact(names) {
+		planned := n.Peer(name)
+		if planned == nil {
+			continue // it has left since the last round of probes
+		}
+		switch peer := p.Prober.Describe(n, planned, refused); {
+		case peer.State == status.PeerSkipped:
+			skipped.add(name, peer.Reason, peer.Advice)
+		case peer.Duplicate != "":
+			skipped.add(name, "it has the same address as node "+peer.Duplicate,
+				"Give each node an address of its own, with --iface or the kubelet's --node-ip")
+		case peer.Advice != "":
+			silent.add(name, peer.Reason, peer.Advice)
+		}
+	}
+	o.Checks = []loop.Check{skipped.check(status.Peers, len(n.Peers)), silent.check(status.PeerProbes, len(n.Peers))}
+	if err := p.Prober.SetNetwork(n); err != nil {
+		o.Checks[1] = loop.Check{Name: status.PeerProbes, Err: err, Advice: "Give the daemon the capability NET_RAW"}
+	}
+	if audit && n.Offer.Accepts(plan.Probed) {
+		proven := p.Prober.Proven()
+		o.Learn = func(f *plan.Facts) { f.Proven = proven }
+	}
+	return o
+}
+
+// Stop leaves the prober with no peer.
+func (p *Part) Stop() {
+	p.last = nil
+	_ = p.Prober.SetNetwork(&plan.Network{}) // it needs no socket
+}
+
+// summary names the first few peers with a fault.
+type summary struct {
+	count  int
+	first  []string
+	advice string
+}
+
+func (s *summary) add(name, reason, advice string) {
+	s.count++
+	if s.count <= 3 {
+		s.first, s.advice = append(s.first, "node "+name+": "+reason), cmp.Or(s.advice, advice)
+	}
+}
+
+// quietAbove is the size of cluster from which a few bad peers are not worth an
+// Event from every other node.
+const quietAbove = 20
+
+func (s *summary) check(name string, peers int) loop.Check {
+	if s.count == 0 {
+		return loop.Check{Name: name}
+	}
+	if s.count > len(s.first) {
+		s.first = append(s.first, fmt.Sprintf("and %d more", s.count-len(s.first)))
+	}
+	return loop.Check{Name: name, Err: errors.New(strings.Join(s.first, "; ")), Advice: s.advice, Quiet: peers > quietAbove && 2*s.count < peers}
+}
+
+// Describe lists all peers.
+func (p *Part) Describe(_ context.Context, n *plan.Network, s *status.Status) {
+	refused := p.Refused()
+	for _, peer := range n.Peers {
+		s.Peers = append(s.Peers, p.Prober.Describe(n, peer, refused))
+	}
+}
+
+// Measure counts peers and probes.
+func (p *Part) Measure(_ context.Context, n *plan.Network, m status.Metrics) {
+	refused, peers := p.Refused(), map[string]float64{}
+	for _, peer := range n.Peers {
+		peers[p.Prober.Describe(n, peer, refused).State]++
+	}
+	for _, state := range status.PeerStates {
+		m.Gauge("peers", "Other nodes, by state.", peers[state], "state", state)
+	}
+	probes := p.Prober.Counts()
+	for state, result := range map[State]string{OK: "ok", Unknown: "lost", Down: "down", Blocked: "blocked", MTU: "mtu"} {
+		m.Counter("probes_total", "Probes of peers, by result.", probes[state], "result", result)
+	}
+}

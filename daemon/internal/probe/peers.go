@@ -1,0 +1,98 @@
+package probe
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/daemon/internal/status"
+	"k3snet.io/k3snet/internal/inet"
+)
+
+// Describe joins what the plan, the kernel and the probes say of a peer. refused
+// has the kernel's reasons for podCIDRs that it would not route.
+func (p *Prober) Describe(n *plan.Network, peer *plan.Peer, refused map[netip.Prefix]error) status.Peer {
+	out := status.Peer{
+		Name: peer.Node.Name, State: string(OK), Reason: peer.Remark(), Duplicate: peer.Duplicate, Disagrees: peer.Disagrees(),
+		Flannel: peer.Node.Offer != nil && peer.Node.Offer.Flannel, Routes: make([]status.Route, 0, len(peer.Hops)),
+	}
+	skipped := peer.Problem
+	if len(peer.Hops) == 0 {
+		out.State = string(Unknown)
+	}
+	faulty := false
+	for _, h := range peer.Hops {
+		v := p.Verdict(h.CIDR)
+		route := status.Route{PodCIDR: h.CIDR, Path: string(h.Path), Endpoint: h.Endpoint, State: string(v.State), MTU: h.MTU, WorkingMTU: v.MTU}
+		if err := refused[h.CIDR]; err != nil {
+			route.State, skipped = status.PeerSkipped, cmp.Or(skipped, err)
+		}
+		out.Routes = append(out.Routes, route)
+		switch {
+		case faulty:
+		case v.Fault():
+			faulty, out.State = true, string(v.State)
+			out.Reason, out.Advice = explainFault(n, h, v)
+		case v.State == Unknown:
+			out.State = string(Unknown)
+		}
+	}
+	switch {
+	case skipped != nil:
+		out.State, out.Reason, out.Advice = status.PeerSkipped, skipped.Error(), "Correct or delete that Node, or make both nodes' settings agree"
+	case peer.Waiting:
+		out.State = status.PeerWaiting
+	}
+	return out
+}
+
+func explainFault(n *plan.Network, h plan.Hop, v Verdict) (reason, advice string) {
+	switch {
+	case v.State == MTU:
+		return fmt.Sprintf("packets over %d bytes are lost on the way to %s, and pods send %d", v.MTU, h.CIDR, h.MTU),
+			fmt.Sprintf("Set --mtu=%d on all nodes, or raise the underlay's MTU to %d", v.MTU, h.MTU+plan.Overhead(h.Path, h.Endpoint))
+	case v.State == Down:
+		return fmt.Sprintf("its address %s does not answer", h.Endpoint), "Check that the node is up and that ICMP echo between nodes is allowed"
+	case h.Path == plan.External:
+		return fmt.Sprintf("the node answers, but the network has no route for %s via %s", h.CIDR, h.Endpoint),
+			"Add the routes that `k3snet-daemon routes` prints"
+	case h.Path == plan.Direct:
+		return fmt.Sprintf("the node answers, but packets for %s are dropped on the way", h.CIDR),
+			"Let the underlay carry pod addresses (in a cloud, turn the source check off), or use backend vxlan or auto"
+	}
+	port := cmp.Or(h.Port, n.Tunnel(h.Tunnel).Port)
+	return fmt.Sprintf("the node answers, but its %s tunnel does not: UDP port %d seems blocked", h.Path, port),
+		fmt.Sprintf("Allow UDP port %d between the nodes, and check that its daemon is running", port)
+}
+
+// Unproven says for which family no peer has answered over the pods' path. A
+// peer whose own address does not answer either proves nothing.
+func (p *Prober) Unproven(n *plan.Network) string {
+	for _, f := range inet.Families {
+		if why := p.unproven(n, f); why != "" {
+			return why
+		}
+	}
+	return ""
+}
+
+func (p *Prober) unproven(n *plan.Network, f inet.Family) (why string) {
+	for _, peer := range n.Peers {
+		i := slices.IndexFunc(peer.Hops, func(h plan.Hop) bool { return inet.FamilyOf(h.CIDR.Addr()) == f && h.Path != plan.External })
+		if i < 0 {
+			continue
+		}
+		switch v := p.Verdict(peer.Hops[i].CIDR); v.State {
+		case OK, MTU:
+			return ""
+		case Blocked:
+			reason, _ := explainFault(n, peer.Hops[i], v)
+			why = fmt.Sprintf("no peer answers over %s; node %s: %s", f, peer.Node.Name, reason)
+		case Unknown:
+			why = cmp.Or(why, fmt.Sprintf("waiting for a peer to answer over %s", f))
+		}
+	}
+	return why
+}

@@ -1,0 +1,24 @@
+package files
+
+import (
+	"os"
+
+	"k3snet.io/k3snet/internal/kernel"
+)
+
+// EmptyDir returns an unlisted item that removes a directory, unless it has
+// other files or is a mount.
+func EmptyDir(path string) kernel.Item {
+	return kernel.Item{Remove: func() error {
+		_ = os.Remove(path)
+		return nil
+	}}
+}
+
+// FileItem returns an item for a single file, if it exists.
+func FileItem(path string) []kernel.Item {
+	if !Exists(path) {
+		return nil
+	}
+	return []kernel.Item{{Name: "file " + path, Remove: func() error { return Remove(path) }}}
+}
