@@ -8,6 +8,8 @@ import (
 	"sync"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"k3snet.io/k3snet/e2e/internal/lab"
 )
 
@@ -117,6 +119,67 @@ func benchHeal(b *bench) {
 	b.apiOutage(l, healthy, giveUp)
 	b.note("Times run from the start of the command that does the damage to the first answered ping after it has ended.")
 	b.note("Each fault has its own node, which has %d peers. flannel gets each fault once; never means not in %v.", len(l.Nodes)-1, giveUp)
+	b.obstructed(l, peers[ours])
+}
+
+// An obstacle is something that the daemon could wait for.
+type obstacle struct {
+	name string
+	put  func(*lab.Node)
+}
+
+var obstacles = []obstacle{
+	{"the host ports' lock held", func(n *lab.Node) {
+		n.HoldLock("/run/k3snet/hostports.lock")
+		n.NFT("delete table inet k3snet-hostports")
+	}},
+	{"the xtables lock held", func(n *lab.Node) {
+		n.HoldLock("/run/xtables.lock")
+		n.Sh("XTABLES_LOCKFILE=/run/other.lock iptables-legacy -F FORWARD")
+	}},
+	{"a FIFO among the conflists", func(n *lab.Node) { n.PutFIFO("/etc/cni/net.d/00-x.conflist") }},
+}
+
+// obstructed times a join and a repair on nodes that each have an obstacle.
+func (b *bench) obstructed(l *lab.Lab, peer netip.Addr) {
+	// A daemon that waits for its obstacle takes 10 s or for ever.
+	const giveUp = 3 * time.Second
+	for i, o := range obstacles {
+		b.progress("with %s", o.name)
+		join, repair := b.row("A join, with "+o.name, "ms", bound, 1000), b.row("Delete the tunnel, with "+o.name, "ms", bound, 1000)
+		n := l.AddNode(lab.NodeOptions{})
+		n.Sh("iptables-legacy -P FORWARD ACCEPT")
+		n.StartDaemon()
+		pod := n.NewPod("web")
+		pod.Runtime.CapabilityArgs["portMappings"] = []map[string]any{{"hostPort": 8080, "containerPort": lab.Port, "protocol": "tcp"}}
+		l.Must(pod.Add())
+		pod.WaitReach(peer)
+		o.put(n)
+		// The daemon polls files and iptables-legacy every 2 s.
+		time.Sleep(2500 * time.Millisecond)
+
+		for round := range b.size(5, 1) {
+			joiner, start := madeUpNode(100+10*i+round), time.Now()
+			l.API.CreateNode(joiner)
+			join.add(ours, waitFor(start, giveUp, func() bool { return routes(contender{n, ours}, joiner) }))
+
+			start = time.Now()
+			n.Sh("ip link del %s", tunnels[ours])
+			took := waitFor(start, giveUp, func() bool { return pod.PingWithin(peer, 5*time.Millisecond+time.Since(start)/50) == nil })
+			repair.add(ours, took)
+			if math.IsInf(took, 1) {
+				break // there is no tunnel to delete again
+			}
+			time.Sleep(500 * time.Millisecond)
+		}
+	}
+	b.note("With a lock held or a FIFO, only k3snet is measured, and never means not in %v.", giveUp)
+}
+
+// routes reports whether n sends to a Node's pods through its tunnel.
+func routes(n contender, peer *corev1.Node) bool {
+	dev, _ := n.RouteDevice(netip.MustParsePrefix(peer.Spec.PodCIDR).Addr().Next())
+	return dev == tunnels[n.column]
 }
 
 // apiOutage times the route of a Node that is created as the API server returns.
@@ -130,14 +193,10 @@ func (b *bench) apiOutage(l *lab.Lab, nodes []contender, giveUp time.Duration) {
 		l.API.StartServer()
 		joiner, start := madeUpNode(round), time.Now()
 		l.API.CreateNode(joiner)
-		dst := netip.MustParsePrefix(joiner.Spec.PodCIDR).Addr().Next()
 		var routing sync.WaitGroup
 		for _, n := range nodes {
 			routing.Go(func() {
-				r.add(n.column, waitFor(start, giveUp, func() bool {
-					dev, _ := n.RouteDevice(dst)
-					return dev == tunnels[n.column]
-				}))
+				r.add(n.column, waitFor(start, giveUp, func() bool { return routes(n, joiner) }))
 			})
 		}
 		routing.Wait()
