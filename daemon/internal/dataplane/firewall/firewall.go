@@ -61,6 +61,9 @@ func (f *Firewall) ChooseMode(ctx context.Context) (err error) {
 	f.mode = config.FirewallIPTables
 	f.flavour, err = xt.Choose(ctx, &conn)
 	if err == nil {
+		_, err = xt.Tool{Flavour: f.flavour}.Program(ctx)
+	}
+	if err == nil {
 		err = ipset.Supported()
 	}
 	if err != nil {
