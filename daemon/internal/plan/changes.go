@@ -9,6 +9,8 @@ import (
 func nodeName(n *Node) string { return n.Name }
 func peerName(p *Peer) string { return p.Node.Name }
 
+func byName(a, b *Peer) int { return strings.Compare(peerName(a), peerName(b)) }
+
 func search[T any](list []*T, name string, nameOf func(*T) string) (int, bool) {
 	return slices.BinarySearchFunc(list, name, func(e *T, name string) int { return strings.Compare(nameOf(e), name) })
 }

@@ -1,142 +1,172 @@
 package plan
 
 import (
-	"cmp"
 	"hash/maphash"
 	"iter"
 	"net/netip"
 	"slices"
-
-	"github.com/google/btree"
+	"strings"
 
 	"k3snet.io/k3snet/internal/inet"
 )
 
-// claim is something of which a Node needs the sole use: a podCIDR, an address
-// that no podCIDR may cover, or an identity.
-type claim struct {
-	identity uint64
-	prefix   netip.Prefix
+// claims knows what each Node needs the sole use of, whether or not it gets it,
+// and so which Nodes collide.
+type claims struct {
+	// sorted has the podCIDRs, and the addresses that no podCIDR may cover.
+	sorted []claim
+	// lengths are those of the podCIDRs, in order. A cluster has few.
+	lengths    [2][]int
+	identities map[identity][]*Node
 }
 
-// identity is what tells peers apart on the way to them.
-type identity struct {
-	tunnel   string
-	mac      inet.MAC
-	key      string
-	endpoint netip.Addr
+type claim struct {
+	prefix netip.Prefix
+	node   *Node
 }
+
+// identity tells peers apart on the way to them. It is a hash that nobody can aim
+// at, since the seed is the process's own.
+type identity uint64
 
 var identitySeed = maphash.MakeSeed()
 
-// claim keeps only a hash. Two identities with the same one merely have their
-// Nodes judged together.
-func (id identity) claim() claim { return claim{identity: maphash.Comparable(identitySeed, id) | 1} }
-
-// onTunnel returns the hop's identity on its tunnel, if it has one.
-func (h Hop) onTunnel() (identity, bool) {
-	return identity{tunnel: h.Tunnel, mac: h.MAC, key: h.Key}, h.Tunnel != ""
-}
-
-// onUnderlay returns the hop's identity on the underlay. WireGuard needs none,
-// as it tells nodes behind one address apart.
-func (h Hop) onUnderlay() (identity, bool) {
-	return identity{endpoint: h.Endpoint}, h.Path != WireGuard && h.Endpoint.IsValid()
-}
-
-func spaceClaims(ranges []netip.Prefix, addrs []netip.Addr) []claim {
-	all := make([]claim, 0, 2*len(ranges)+2*len(addrs))
-	for _, r := range ranges {
-		all = append(all, claim{prefix: r})
+// onTunnel returns the hop's identity on its tunnel, or zero.
+func (h Hop) onTunnel() identity {
+	if h.Tunnel == "" {
+		return 0
 	}
-	for _, a := range addrs {
-		all = append(all, claim{prefix: inet.Single(a)})
-	}
-	return all
+	return identity(maphash.Comparable(identitySeed, [3]string{h.Tunnel, string(h.MAC[:]), h.Key}))
 }
 
-func (p *Peer) claims() []claim {
-	all := spaceClaims(p.Ranges, p.Addresses)
+// onUnderlay returns the hop's identity on the underlay, or zero. WireGuard needs
+// none, as it tells nodes behind one address apart.
+func (h Hop) onUnderlay() identity {
+	if h.Path == WireGuard || !h.Endpoint.IsValid() {
+		return 0
+	}
+	return identity(maphash.Comparable(identitySeed, h.Endpoint))
+}
+
+func (p *Peer) identities(yield func(identity) bool) {
 	for _, h := range p.Hops {
-		if id, ok := h.onTunnel(); ok {
-			all = append(all, id.claim())
-		}
-		if id, ok := h.onUnderlay(); ok {
-			all = append(all, id.claim())
-		}
-	}
-	return all
-}
-
-// claims finds the Nodes that a claim collides with.
-type claims struct {
-	tree *btree.BTreeG[claimant]
-	// lengths are those of the podCIDRs. A cluster has few.
-	lengths [2][]int
-}
-
-type claimant struct {
-	claim
-	node *Node
-}
-
-// before puts a prefix ahead of all that it holds, and a claimant with no Node
-// ahead of all with the same claim.
-func (a claimant) before(b claimant) bool {
-	if a.identity != b.identity {
-		return a.identity < b.identity
-	}
-	if c := cmp.Or(a.prefix.Addr().Compare(b.prefix.Addr()), a.prefix.Bits()-b.prefix.Bits()); c != 0 {
-		return c < 0
-	}
-	return b.node != nil && (a.node == nil || a.node.Name < b.node.Name)
-}
-
-func newClaims() *claims { return &claims{tree: btree.NewG(16, claimant.before)} }
-
-func (c claim) isRange() bool { return c.identity == 0 && !c.prefix.IsSingleIP() }
-
-func (cs *claims) add(n *Node, all []claim) {
-	for _, c := range all {
-		cs.tree.ReplaceOrInsert(claimant{c, n})
-		if f := inet.FamilyOf(c.prefix.Addr()); c.isRange() && !slices.Contains(cs.lengths[f], c.prefix.Bits()) {
-			cs.lengths[f] = append(cs.lengths[f], c.prefix.Bits())
-		}
-	}
-}
-
-func (cs *claims) remove(n *Node, all []claim) {
-	for _, c := range all {
-		cs.tree.Delete(claimant{c, n})
-	}
-}
-
-// colliding yields the Nodes with the same identity, or whose podCIDR holds c, or
-// whose podCIDR or address lies in it. Nodes may share an address, as behind a NAT.
-func (cs *claims) colliding(c claim) iter.Seq[*Node] {
-	return func(yield func(*Node) bool) {
-		more := true
-		scan := func(from claim, matches func(claim) bool) {
-			cs.tree.AscendGreaterOrEqual(claimant{claim: from}, func(other claimant) bool {
-				if !more || !matches(other.claim) {
-					return false
-				}
-				more = yield(other.node)
-				return more
-			})
-		}
-		same := func(want claim) { scan(want, func(other claim) bool { return other == want }) }
-		if c.identity != 0 {
-			same(c)
-			return
-		}
-		for _, bits := range cs.lengths[inet.FamilyOf(c.prefix.Addr())] {
-			if bits < c.prefix.Bits() {
-				same(claim{prefix: netip.PrefixFrom(c.prefix.Addr(), bits).Masked()})
+		for _, id := range [...]identity{h.onTunnel(), h.onUnderlay()} {
+			if id != 0 && !yield(id) {
+				return
 			}
 		}
-		if c.isRange() {
-			scan(c, func(other claim) bool { return c.prefix.Contains(other.prefix.Addr()) })
+	}
+}
+
+func (p *Peer) prefixes(yield func(netip.Prefix) bool) {
+	for _, r := range p.Ranges {
+		if !yield(r) {
+			return
 		}
 	}
+	for _, a := range p.Addresses {
+		if !yield(inet.Single(a)) {
+			return
+		}
+	}
+}
+
+// compare puts a prefix just ahead of all that it holds.
+func (c claim) compare(p netip.Prefix) int {
+	if order := c.prefix.Addr().Compare(p.Addr()); order != 0 {
+		return order
+	}
+	return c.prefix.Bits() - p.Bits()
+}
+
+func inOrder(a, b claim) int {
+	if order := a.compare(b.prefix); order != 0 {
+		return order
+	}
+	return strings.Compare(a.node.Name, b.node.Name)
+}
+
+func sortedClaims(drafts []*Peer) []claim {
+	all := make([]claim, 0, 2*len(drafts))
+	for _, draft := range drafts {
+		for p := range draft.prefixes {
+			all = append(all, claim{p, draft.Node})
+		}
+	}
+	slices.SortFunc(all, inOrder)
+	return all
+}
+
+// remove takes out the claims of drafts that were added. It moves each other
+// claim at most once, however many go.
+func (cs *claims) remove(drafts []*Peer) {
+	all, kept, read := cs.sorted, 0, 0
+	for _, c := range sortedClaims(drafts) {
+		at, _ := slices.BinarySearchFunc(all[read:], c, inOrder)
+		kept += copy(all[kept:], all[read:read+at])
+		read += at + 1
+	}
+	cs.sorted = slices.Delete(all, kept, read)
+	for _, draft := range drafts {
+		for id := range draft.identities {
+			cs.identities[id] = slices.DeleteFunc(cs.identities[id], func(n *Node) bool { return n == draft.Node })
+			if len(cs.identities[id]) == 0 {
+				delete(cs.identities, id)
+			}
+		}
+	}
+}
+
+// add merges from the back, and so too moves each other claim at most once.
+func (cs *claims) add(drafts []*Peer) {
+	come, end := sortedClaims(drafts), len(cs.sorted)
+	cs.sorted = append(cs.sorted, come...)
+	for i, c := range slices.Backward(come) {
+		at, _ := slices.BinarySearchFunc(cs.sorted[:end], c, inOrder)
+		copy(cs.sorted[at+i+1:], cs.sorted[at:end])
+		cs.sorted[at+i], end = c, at
+		if lengths := &cs.lengths[inet.FamilyOf(c.prefix.Addr())]; !c.prefix.IsSingleIP() && !slices.Contains(*lengths, c.prefix.Bits()) {
+			*lengths = append(*lengths, c.prefix.Bits())
+			slices.Sort(*lengths)
+		}
+	}
+	if cs.identities == nil {
+		cs.identities = make(map[identity][]*Node, 2*len(drafts))
+	}
+	for _, draft := range drafts {
+		for id := range draft.identities {
+			cs.identities[id] = append(cs.identities[id], draft.Node)
+		}
+	}
+}
+
+// overlapping yields the podCIDRs that hold p and, if p is one itself, the claims
+// that lie in it. Nodes may share an address, as behind a NAT.
+func (cs *claims) overlapping(p netip.Prefix) iter.Seq[claim] {
+	return func(yield func(claim) bool) {
+		for _, bits := range cs.lengths[inet.FamilyOf(p.Addr())] {
+			if bits >= p.Bits() {
+				break
+			}
+			around := netip.PrefixFrom(p.Addr(), bits).Masked()
+			for rest := cs.from(around); len(rest) > 0 && rest[0].prefix == around; rest = rest[1:] {
+				if !yield(rest[0]) {
+					return
+				}
+			}
+		}
+		if p.IsSingleIP() {
+			return
+		}
+		for _, c := range cs.from(p) {
+			if !p.Contains(c.prefix.Addr()) || !yield(c) {
+				return
+			}
+		}
+	}
+}
+
+func (cs *claims) from(p netip.Prefix) []claim {
+	at, _ := slices.BinarySearchFunc(cs.sorted, p, claim.compare)
+	return cs.sorted[at:]
 }

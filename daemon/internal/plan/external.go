@@ -21,13 +21,9 @@ type NetworkRoute struct {
 // RouteTable returns a route for each podCIDR whose claim stands, by name, and
 // says why any other has none.
 func RouteTable(cfg *config.Config, nodes []*Node) (routes []NetworkRoute, skipped []string) {
-	v := viewpoint{cfg: cfg, uplink: &Uplink{}}
-	var peers []*Peer
-	for _, n := range nodes {
-		peers = append(peers, v.draft(n))
-	}
-	v.judge(peers)
-	for _, peer := range peers {
+	var table peerTable
+	table.update(viewpoint{cfg: cfg, uplink: &Uplink{}}, nodes, nil)
+	for _, peer := range table.final {
 		n, ranges := peer.Node, peer.Ranges
 		switch {
 		case peer.Problem != nil:

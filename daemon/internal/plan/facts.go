@@ -80,6 +80,9 @@ const (
 // Ownership is what the takeover has found.
 type Ownership struct {
 	Owner Owner
+	// Unreleased is set once the Node is known to ask for no rollback, which needs
+	// no configuration that fits.
+	Unreleased bool
 	// Adopted is set if one of our VXLAN devices was flannel's.
 	Adopted bool
 	// Answer, unless nil, is what the Node must say of the takeover.

@@ -72,57 +72,81 @@ func seniority(a, b *Node) int {
 	return cmp.Or(last(silent(a))-last(silent(b)), size(a)-size(b), cmp.Compare(a.Name, b.Name))
 }
 
-// judge takes from each draft what a better claim has. drafts must include all
-// that any of them collides with. They are visited by seniority, so that a
-// newcomer with a bad claim costs only itself.
-func (v *viewpoint) judge(drafts []*Peer) {
+// judge takes from each draft what a better claim has. all has their claims, and
+// drafts must include all that any of them collides with. They are visited by
+// seniority, so that a newcomer with a bad claim costs only itself.
+func (v *viewpoint) judge(drafts []*Peer, all *claims) {
 	slices.SortFunc(drafts, func(a, b *Peer) int { return seniority(a.Node, b.Node) })
-	// Running pods keep their range even if the claim to it is lost.
-	self, standing := &Node{Name: v.name}, newClaims()
-	standing.add(self, spaceClaims(v.podCIDRs, v.addresses))
+	c := court{v, all, make(map[*Node]bool, len(drafts))}
 	for _, peer := range drafts {
-		if peer.Ranges == nil && peer.Addresses == nil {
-			continue
-		}
 		n := peer.Node
-		claimed := spaceClaims(peer.Ranges, outside(peer.Ranges, slices.Concat(n.Internal, n.External)))
-		rival, err := standing.rival(claimed, self)
-		if err == nil {
-			standing.add(n, claimed)
-			continue
+		contests, err := c.tryRanges(peer.Ranges)
+		for _, a := range peer.Addresses {
+			if err == nil && n.reports(a) {
+				err = c.tryAddress(a)
+			}
 		}
-		overlapsOurs := slices.ContainsFunc(peer.Ranges, func(r netip.Prefix) bool { return slices.ContainsFunc(v.podCIDRs, r.Overlaps) })
-		*peer = Peer{Node: n, Problem: err, contests: rival == self && overlapsOurs}
+		if err != nil {
+			*peer = Peer{Node: n, Problem: err, contests: contests}
+		}
+		c.stands[n] = err == nil
 	}
 
 	// Published addresses come after all podCIDRs: an annotation evicts nobody.
-	holders := map[identity]holder{}
+	holders := make(map[identity]holder, 2*len(drafts))
 	for _, peer := range drafts {
-		if _, err := standing.rival(spaceClaims(nil, peer.Addresses), self); err != nil {
-			*peer = Peer{Node: peer.Node, Ranges: peer.Ranges, Problem: err}
+		for _, a := range peer.Addresses {
+			if peer.Node.reports(a) {
+				continue
+			}
+			if err := c.tryAddress(a); err != nil {
+				*peer = Peer{Node: peer.Node, Ranges: peer.Ranges, Problem: err}
+				break
+			}
 		}
 		judgeIdentities(peer, holders)
 	}
 }
 
-// rival returns the Node that the first colliding claim collides with. It is self
-// only if no other is in that claim's way.
-func (cs *claims) rival(claimed []claim, self *Node) (rival *Node, _ error) {
-	for _, c := range claimed {
-		for rival = range cs.colliding(c) {
-			if rival != self {
-				break
-			}
-		}
-		switch {
-		case rival == nil:
-		case c.isRange():
-			return rival, fmt.Errorf("podCIDR %s overlaps the podCIDR or an address of node %s", c.prefix, rival.Name)
-		default:
-			return rival, fmt.Errorf("address %s lies in the podCIDR of node %s", c.prefix.Addr(), rival.Name)
+// reports tells an address in the Node's status from one that is only in an annotation.
+func (n *Node) reports(a netip.Addr) bool {
+	return slices.Contains(n.Internal, a) || slices.Contains(n.External, a)
+}
+
+// court tries claims against those that stand. This node's always do: running
+// pods keep their range even if the claim to it is lost.
+type court struct {
+	*viewpoint
+	all    *claims
+	stands map[*Node]bool
+}
+
+func (c court) rival(p netip.Prefix) (name string, found bool) {
+	for other := range c.all.overlapping(p) {
+		if c.stands[other.node] && (!other.prefix.IsSingleIP() || other.node.reports(other.prefix.Addr())) {
+			return other.node.Name, true
 		}
 	}
-	return nil, nil
+	ours := slices.ContainsFunc(c.podCIDRs, p.Overlaps) || !p.IsSingleIP() && slices.ContainsFunc(c.addresses, p.Contains)
+	return c.name, ours
+}
+
+// tryRanges also reports whether they lose to this node's podCIDRs, and to nothing before.
+func (c court) tryRanges(ranges []netip.Prefix) (contests bool, _ error) {
+	for _, r := range ranges {
+		if name, found := c.rival(r); found {
+			overlapsOurs := slices.ContainsFunc(ranges, func(r netip.Prefix) bool { return slices.ContainsFunc(c.podCIDRs, r.Overlaps) })
+			return name == c.name && overlapsOurs, fmt.Errorf("podCIDR %s overlaps the podCIDR or an address of node %s", r, name)
+		}
+	}
+	return false, nil
+}
+
+func (c court) tryAddress(a netip.Addr) error {
+	if name, found := c.rival(inet.Single(a)); found {
+		return fmt.Errorf("address %s lies in the podCIDR of node %s", a, name)
+	}
+	return nil
 }
 
 // holder is a peer that has an identity, and where it has it.
@@ -135,8 +159,8 @@ type holder struct {
 // notes a shared address, which may be a mistake of either node.
 func judgeIdentities(peer *Peer, holders map[identity]holder) {
 	peer.Hops = slices.DeleteFunc(peer.Hops, func(h Hop) bool {
-		id, ok := h.onTunnel()
-		if !ok {
+		id := h.onTunnel()
+		if id == 0 {
 			return false
 		}
 		first, taken := holders[id]
@@ -150,8 +174,8 @@ func judgeIdentities(peer *Peer, holders map[identity]holder) {
 		return first.endpoint != h.Endpoint
 	})
 	for _, h := range peer.Hops {
-		id, ok := h.onUnderlay()
-		if !ok {
+		id := h.onUnderlay()
+		if id == 0 {
 			continue
 		}
 		if other := holders[id].peer; other != nil && other != peer {

@@ -2,6 +2,7 @@ package plan
 
 import (
 	"net/netip"
+	"reflect"
 	"slices"
 
 	"k3snet.io/k3snet/daemon/internal/plan/ruleset"
@@ -94,6 +95,11 @@ func podSettings(f Facts, n *Network) layout.PodSettings {
 		}
 	}
 	return s
+}
+
+// equal compares the peers by their pointers, and so does not look into each.
+func (n *Network) equal(m *Network) bool {
+	return n == m || n != nil && m != nil && slices.Equal(n.Peers, m.Peers) && reflect.DeepEqual(n, m)
 }
 
 // Has reports whether the node has pods of a family.

@@ -80,10 +80,16 @@ func (pl *Planner) Make(f Facts) *Plan {
 		settle(f, p)
 	}
 	p.Gate = decide(f, p)
-	if reflect.DeepEqual(p, f.Last) {
+	if p.equal(f.Last) {
 		return f.Last
 	}
 	return p
+}
+
+func (p *Plan) equal(q *Plan) bool {
+	a, b := *p, *q
+	a.Network, a.Proposed, b.Network, b.Proposed = nil, nil, nil, nil
+	return p.Network == q.Network && p.Proposed.equal(q.Proposed) && reflect.DeepEqual(a, b)
 }
 
 // propose sets p.Proposed, or else says why not.
@@ -96,7 +102,7 @@ func (pl *Planner) propose(f Facts, p *Plan) {
 	case last != nil:
 		// The running pods keep their network, and go on following the peers.
 		self, p.podCIDRs = last.Self, last.PodCIDRs
-	case errors.Is(p.Withheld, ErrMisconfigured):
+	case errors.Is(p.Withheld, ErrMisconfigured) && f.Ownership.Unreleased:
 		p.Fatal = p.Withheld
 		return
 	default:
@@ -136,7 +142,7 @@ func settle(f Facts, p *Plan) {
 		p.terms++
 	}
 	p.Proposed.Term = p.terms
-	if reflect.DeepEqual(p.Proposed, last) {
+	if p.Proposed.equal(last) {
 		p.Proposed = last
 	}
 	p.Network = p.Proposed

@@ -48,7 +48,7 @@ func node(i int, backend string, addrs ...string) Facts {
 	}
 	return Facts{
 		Config: &cfg, Name: self.Name, Nodes: []*Node{self}, Synced: true, Host: &Host{Links: []Link{uplink}},
-		WireGuardKey: WireGuardKey{Public: fmt.Sprint("key", i)}, Ownership: Ownership{Owner: Ours},
+		WireGuardKey: WireGuardKey{Public: fmt.Sprint("key", i)}, Ownership: Ownership{Owner: Ours, Unreleased: true},
 	}
 }
 

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"reflect"
 	"slices"
-	"strings"
 )
 
 // MaxProbed bounds the peers whose direct path is probed, and so the rate of
@@ -46,7 +45,7 @@ func (t *peerTable) withProbes() (all, probed []*Peer) {
 			}
 		}
 	}
-	slices.SortFunc(probed, func(a, b *Peer) int { return strings.Compare(peerName(a), peerName(b)) })
+	slices.SortFunc(probed, byName)
 	return all, probed
 }
 

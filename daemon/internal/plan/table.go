@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"cmp"
 	"maps"
 	"net/netip"
 	"reflect"
@@ -14,7 +15,7 @@ type peerTable struct {
 	nodes  []*Node
 	proven map[netip.Prefix]bool
 	// claims has what each Node claims, whether or not that stands.
-	claims *claims
+	claims claims
 
 	// judged are the peers by name. final is the same, but with probed in place.
 	judged, final, probed []*Peer
@@ -44,62 +45,81 @@ func (c *hopCount) add(peer *Peer, by int) {
 
 func (t *peerTable) update(from viewpoint, nodes []*Node, proven map[netip.Prefix]bool) {
 	if !reflect.DeepEqual(from, t.from) {
-		*t = peerTable{from: from, claims: newClaims(), contesting: map[string]*Node{}}
+		*t = peerTable{from: from, contesting: map[string]*Node{}}
 	}
-	drafts := t.redraft(nodes)
-	if len(drafts) == 0 && maps.Equal(proven, t.proven) {
+	gone, drafts := t.redraft(nodes)
+	if len(gone)+len(drafts) == 0 && maps.Equal(proven, t.proven) {
 		return
 	}
-	t.from.judge(slices.DeleteFunc(slices.Collect(maps.Values(drafts)), func(p *Peer) bool { return p == nil }))
-	t.replace(drafts)
+	t.from.judge(slices.Clone(drafts), &t.claims)
+	t.replace(gone, drafts)
 	t.proven = proven
 	t.final, t.probed = t.withProbes()
 }
 
-// redraft follows the Nodes. By name, it returns drafts of those that have changed
-// and of all that collide with them, directly or not, and nil for those that have gone.
-func (t *peerTable) redraft(nodes []*Node) map[string]*Peer {
-	drafts := map[string]*Peer{}
-	var unsearched []*Peer
+// redraft follows the Nodes. It returns the drafts of those that have changed or
+// left as they were, and in the order of names the drafts of all to be judged anew.
+func (t *peerTable) redraft(nodes []*Node) (gone, drafts []*Peer) {
 	for was, is := range differences(t.nodes, nodes, nodeName, nil) {
 		if was != nil && was.Name != t.from.name {
-			old := t.from.draft(was)
-			t.claims.remove(was, old.claims())
-			drafts[was.Name], unsearched = nil, append(unsearched, old)
+			gone = append(gone, t.from.draft(was))
 		}
 		if is != nil && is.Name != t.from.name {
-			draft := t.from.draft(is)
-			t.claims.add(is, draft.claims())
-			drafts[is.Name], unsearched = draft, append(unsearched, draft)
+			drafts = append(drafts, t.from.draft(is))
 		}
 	}
 	t.nodes = nodes
-	if len(t.judged) == 0 {
-		return drafts // all are new
+	t.claims.remove(gone)
+	t.claims.add(drafts)
+	if len(gone) < len(t.judged) {
+		drafts = append(drafts, t.rivals(gone, drafts)...)
+		slices.SortFunc(drafts, byName)
 	}
+	return gone, drafts
+}
 
-	searched := map[claim]bool{}
-	for i := 0; i < len(unsearched); i++ {
-		for _, c := range unsearched[i].claims() {
-			if searched[c] {
-				continue
+// rivals returns drafts of the other Nodes that collide with these, directly or not.
+func (t *peerTable) rivals(gone, drafts []*Peer) []*Peer {
+	all := slices.Concat(gone, drafts)
+	// Each Node, prefix and identity is visited once.
+	seen := map[any]bool{}
+	first := func(key any) bool {
+		known := seen[key]
+		seen[key] = true
+		return !known
+	}
+	involve := func(n *Node) {
+		if first(n) {
+			all = append(all, t.from.draft(n))
+		}
+	}
+	for _, draft := range drafts {
+		first(draft.Node)
+	}
+	for i := 0; i < len(all); i++ {
+		for p := range all[i].prefixes {
+			if first(p) {
+				for c := range t.claims.overlapping(p) {
+					involve(c.node)
+				}
 			}
-			searched[c] = true
-			for rival := range t.claims.colliding(c) {
-				if drafts[rival.Name] == nil {
-					drafts[rival.Name] = t.from.draft(rival)
-					unsearched = append(unsearched, drafts[rival.Name])
+		}
+		for id := range all[i].identities {
+			if first(id) {
+				for _, n := range t.claims.identities[id] {
+					involve(n)
 				}
 			}
 		}
 	}
-	return drafts
+	return all[len(gone)+len(drafts):]
 }
 
 // replace makes a new list, since earlier plans share the old one.
-func (t *peerTable) replace(peers map[string]*Peer) {
+func (t *peerTable) replace(gone, judged []*Peer) {
 	rest, merged := t.judged, make([]*Peer, 0, len(t.nodes))
-	for _, name := range slices.Sorted(maps.Keys(peers)) {
+	for was, is := range differences(gone, judged, peerName, nil) {
+		name := peerName(cmp.Or(was, is))
 		i, known := search(rest, name, peerName)
 		merged, rest = append(merged, rest[:i]...), rest[i:]
 		if known {
@@ -107,11 +127,11 @@ func (t *peerTable) replace(peers map[string]*Peer) {
 			delete(t.contesting, name)
 			rest = rest[1:]
 		}
-		if peer := peers[name]; peer != nil {
-			merged = append(merged, peer)
-			t.count.add(peer, 1)
-			if peer.contests {
-				t.contesting[name] = peer.Node
+		if is != nil {
+			merged = append(merged, is)
+			t.count.add(is, 1)
+			if is.contests {
+				t.contesting[name] = is.Node
 			}
 		}
 	}

@@ -187,6 +187,8 @@ func (s State) After(r Result) State {
 		return s.enter(s.verdict())
 	case s.Phase == Retiring:
 		s.retired = r.At
+	case s.Phase == Clearing && s.request != Take:
+		return s.enter(Serving) // nobody waits for a proof
 	}
 	return s.enter(s.Phase + 1)
 }
@@ -223,7 +225,7 @@ func (s State) refusal() error {
 
 // Ownership is the state as a fact for the plan.
 func (s State) Ownership() plan.Ownership {
-	o := plan.Ownership{Adopted: s.found.Adopted}
+	o := plan.Ownership{Adopted: s.found.Adopted, Unreleased: s.labelled && s.request != Rollback}
 	switch {
 	case s.ours():
 		o.Owner = plan.Ours

@@ -109,7 +109,7 @@ func TestRestartVerifiesNothingTwice(t *testing.T) {
 
 func TestFlagDoesNotOutliveARollback(t *testing.T) {
 	w := &world{State: State{Forced: true}, found: flannels, stands: true, idle: true}
-	w.want(t, plan.Ours, "", Look, Adopt, Clear, Prove)
+	w.want(t, plan.Ours, "", Look, Adopt, Clear)
 	w.label = "rolback"
 	w.want(t, plan.Ours, "")
 	w.label = "rollback"
