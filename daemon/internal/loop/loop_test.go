@@ -301,7 +301,7 @@ func TestRollbackStopsThePartsBeforeTheNodeIsIdle(t *testing.T) {
 		}
 		r.start(Entry{Part: routes}, Entry{Part: slow, Beside: true})
 		r.takeCalls()
-		r.learn(func(f *plan.Facts) { f.Ownership.Owner = plan.Released })
+		r.learn(func(f *plan.Facts) { f.Ownership.Owner = plan.HandedBack })
 		r.want("-routes")
 		if r.loop.Plan().Progress.Idle || r.faults() != "[]" {
 			t.Fatalf("idle while a part writes, or faults stay: %s", r.faults())

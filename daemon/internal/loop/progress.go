@@ -22,11 +22,11 @@ func (l *Loop) noteProgress() bool {
 		progress.Done[step] = n != nil
 	}
 	for _, r := range l.runners {
-		done := networkOf(r.done)
-		if done == nil || done.Term != progress.Term || r.waiting {
+		applied := networkOf(r.applied)
+		if applied == nil || applied.Term != progress.Term || r.waiting {
 			progress.Done[r.Step] = false
 		}
-		if done != nil || networkOf(r.given) != nil {
+		if applied != nil || networkOf(r.given) != nil {
 			progress.Idle = false
 		}
 		for _, c := range r.checks {

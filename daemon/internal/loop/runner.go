@@ -23,10 +23,10 @@ type runner struct {
 	since atomic.Pointer[time.Time]
 
 	audit, busy bool
-	// given is the plan of the latest call, and done that of the latest to return.
-	given, done *plan.Plan
-	checks      []Check
-	waiting     bool
+	// given is the plan of the latest call, and applied that of the latest to return.
+	given, applied *plan.Plan
+	checks         []Check
+	waiting        bool
 
 	timer      *time.Timer
 	next       time.Time
@@ -79,7 +79,7 @@ func (r *runner) begin(ctx context.Context, p *plan.Plan) func() result {
 
 // end records a result, and returns the names of the checks that it touches.
 func (r *runner) end(done result) (names []string) {
-	r.busy, r.done, r.waiting = false, r.given, done.outcome.Waiting
+	r.busy, r.applied, r.waiting = false, r.given, done.outcome.Waiting
 	checks := done.outcome.Checks
 	if done.stopped {
 		for _, c := range r.checks {

@@ -20,8 +20,8 @@ import (
 	"k3snet.io/k3snet/pkg/config"
 )
 
-// Shared is what the parts have in common. To list what they own, Config and
-// Client are enough.
+// Shared is what the parts have in common. To list what they own on the node,
+// Config is enough.
 type Shared struct {
 	Config *config.Config
 	// Client is nil without Kubernetes.
@@ -39,6 +39,7 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 	nodes := &membership.Follower{Config: cfg, Client: s.Client}
 	tunnels, routes := routing.New(s.Conn, cfg.WireGuard)
 	fw := firewall.New(cfg.Firewall.Mode)
+	routes.RulesBehind, fw.Chains.Next = fw.Chains.Behind, routes
 	bridge := node.NewBridge(cfg.Bridge, cfg.CNI.ConfDir)
 	prober := probe.New()
 	takeover := &handover.Part{Config: cfg, Unproven: prober.Unproven, Parts: func() []loop.Entry { return list }}
@@ -58,7 +59,7 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 
 		// What is written.
 		{Part: tunnels, On: loop.Routes, Step: prepare},
-		{Part: &fw.Watcher, On: loop.Poll},
+		{Part: &fw.Monitor, On: loop.Poll},
 		{Part: &fw.Table, On: loop.Rules, Step: prepare},
 		{Part: &fw.Chains, On: loop.Rules, Step: prepare, Beside: true},
 		{Part: &routing.Forwarding{}, On: loop.Forwarding | loop.Sysctls, Step: prepare},

@@ -73,8 +73,8 @@ const (
 	Flannels
 	// Contested is a node that k3snet has been asked to take, and has not yet.
 	Contested
-	// Released is a node that is being handed back to flannel, or has been.
-	Released
+	// HandedBack is a node that is being handed back to flannel, or has been.
+	HandedBack
 )
 
 // Ownership is what the takeover has found.

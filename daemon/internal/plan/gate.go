@@ -49,7 +49,7 @@ func decide(f Facts, p *Plan) Gate {
 		g.Open = holdsRange && (g.Served || stands(Prepare) && g.Published && stands(Publish))
 		g.Served = g.Served || g.Open && stands(Open)
 	}
-	g.Started = g.Served || owner == Flannels || owner == Released
+	g.Started = g.Served || owner == Flannels || owner == HandedBack
 	g.Settings = decideSettings(f, p, g.Open)
 	return g
 }
@@ -59,7 +59,7 @@ func decideSettings(f Facts, p *Plan, open bool) *layout.PodSettings {
 		return &p.Network.Pods
 	}
 	owner := f.Ownership.Owner
-	flannelStartsPods := owner == Released || (owner == Flannels || owner == Contested) && !p.Files.CallsUs
+	flannelStartsPods := owner == HandedBack || (owner == Flannels || owner == Contested) && !p.Files.CallsUs
 	if f.Files == nil || flannelStartsPods {
 		return nil
 	}

@@ -161,7 +161,7 @@ func TestNetworkOutlivesItsNodeAndItsUplink(t *testing.T) {
 }
 
 func TestFlannelsNodeIsLeftAlone(t *testing.T) {
-	for owner, want := range map[Owner]string{Flannels: "ready", Contested: "", Released: "ready"} {
+	for owner, want := range map[Owner]string{Flannels: "ready", Contested: "", HandedBack: "ready"} {
 		s := newStory(t).openedEarlier()
 		s.Files.CallsUs, s.Ownership.Owner = false, owner
 		s.renumber()

@@ -28,8 +28,10 @@ type Network struct {
 	Uplink   *Uplink
 	Offer    Offer
 
-	Tunnels   []Tunnel
-	WireGuard WireGuardSettings
+	Tunnels []Tunnel
+	// DevicesKnown is set once the tunnels have been looked for in the kernel.
+	DevicesKnown bool
+	WireGuard    WireGuardSettings
 	// Rejects are the routes that drop what no podCIDR's route takes.
 	Rejects []Route
 	// StandIn, if valid, belongs on the IPv4 uplink: see StandIn.
@@ -50,8 +52,9 @@ func makeNetwork(f Facts, self *Node, peers *peerTable) *Network {
 	from, cfg, count := &peers.from, f.Config, peers.count
 	n := &Network{
 		Peers: peers.final, Probed: peers.probed, Self: self, PodCIDRs: from.podCIDRs, Uplink: from.uplink, Offer: from.offer,
-		Tunnels:   from.tunnels(f.Devices, count.secondWireGuard > 0),
-		WireGuard: WireGuardSettings{PrivateKey: f.WireGuardKey.Private, Keepalive: cfg.WireGuard.Keepalive},
+		Tunnels:      from.tunnels(f.Devices, count.secondWireGuard > 0),
+		DevicesKnown: f.Devices != nil,
+		WireGuard:    WireGuardSettings{PrivateKey: f.WireGuardKey.Private, Keepalive: cfg.WireGuard.Keepalive},
 	}
 	preferred := n.Offer.Paths[0]
 	n.ByUplink = count.untunnelled > 0 || preferred.Untunnelled() || n.Offer.Accepts(Probed)

@@ -73,7 +73,7 @@ func (pl *Planner) Make(f Facts) *Plan {
 	if f.Files != nil {
 		p.Files = *f.Files
 	}
-	if f.Synced && f.Host != nil && f.Ownership.Owner != Released {
+	if f.Synced && f.Host != nil && f.Ownership.Owner != HandedBack {
 		pl.propose(f, p)
 	}
 	if f.Ownership.Owner == Ours {

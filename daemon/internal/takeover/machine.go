@@ -148,7 +148,7 @@ func (s State) Next(p *plan.Plan, now time.Time) (State, Action) {
 		}
 		return s, Prove
 	case StandingDown:
-		if p.Ownership.Owner == plan.Released && p.Progress.Idle {
+		if p.Ownership.Owner == plan.HandedBack && p.Progress.Idle {
 			return s, Release
 		}
 	case Awaiting:
@@ -230,7 +230,7 @@ func (s State) Ownership() plan.Ownership {
 	case s.ours():
 		o.Owner = plan.Ours
 	case s.Phase >= StandingDown:
-		o.Owner = plan.Released
+		o.Owner = plan.HandedBack
 	case s.Phase == Looking:
 	case s.Taking():
 		o.Owner = plan.Contested

@@ -77,11 +77,11 @@ func TestTakeoverAndRollback(t *testing.T) {
 	w.want(t, plan.Ours, "true/done", Clear, Prove)
 
 	w.label = "rollback"
-	w.want(t, plan.Released, "true/done")
+	w.want(t, plan.HandedBack, "true/done")
 	w.idle = true
-	w.want(t, plan.Released, "rollback/released: waiting for the runtime to use flannel's conflist", Release, Await, Retire)
+	w.want(t, plan.HandedBack, "rollback/released: waiting for the runtime to use flannel's conflist", Release, Await, Retire)
 	w.now = w.now.Add(lastADD)
-	w.want(t, plan.Released, "rollback/done", Finish)
+	w.want(t, plan.HandedBack, "rollback/done", Finish)
 	w.label = ""
 	w.want(t, plan.Flannels, "", Look)
 }

@@ -6,8 +6,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"k3snet.io/k3snet/daemon/internal/cli/install"
+	"k3snet.io/k3snet/daemon/internal/cluster/membership"
 	"k3snet.io/k3snet/daemon/internal/dataplane/firewall"
 	"k3snet.io/k3snet/daemon/internal/dataplane/node"
 	"k3snet.io/k3snet/daemon/internal/kube"
@@ -61,25 +63,42 @@ func Run(ctx context.Context, cfg *config.Config, opts Options) (report Report, 
 		return report, fmt.Errorf("%d pods are running on this node and would lose their network; drain it first, or give --force", len(running))
 	}
 
-	shared := parts.Shared{Config: cfg}
-	var unconnected error
-	if cfg.Node.NodesFile == "" {
-		shared.Client, unconnected = kube.Connect(cfg.Node.Kubeconfig, cfg.Node.APIURL)
-	}
-	if unconnected != nil && cfg.Node.Kubeconfig == "" {
-		unconnected = nil
-		report.Notes = append(report.Notes, "The Node object was left as it is; give --kubeconfig to remove its annotations and condition.")
-	}
-	report.Notes = append(report.Notes, "IP forwarding stays on, since other programs may depend on it.")
-
-	list, _ := parts.List(shared)
+	list, _ := parts.List(parts.Shared{Config: cfg})
 	items, err := loop.Owned(ctx, list)
 	if !foreign {
 		items = append(items, install.Owned(cfg.CNI.BinDir)...)
 	}
-	report.Removed = kernel.Names(items)
-	if !opts.DryRun {
-		err = errors.Join(err, kernel.Remove(items))
+	errs := []error{err, report.remove(items, opts.DryRun)}
+
+	// The Node comes last: the API may be slow, and no pod must start meanwhile.
+	if cfg.Node.NodesFile == "" {
+		client, err := kube.Connect(cfg.Node.Kubeconfig, cfg.Node.APIURL)
+		switch {
+		case err == nil:
+			items, err := (&membership.Publisher{Config: cfg, Client: client}).Owned(ctx)
+			errs = append(errs, err, report.remove(items, opts.DryRun))
+		case cfg.Node.Kubeconfig != "":
+			errs = append(errs, err)
+		default:
+			report.Notes = append(report.Notes, "The Node object was left as it is; give --kubeconfig to remove its annotations and condition.")
+		}
 	}
-	return report, errors.Join(unconnected, err)
+	report.Notes = append(report.Notes, "IP forwarding stays on, since other programs may depend on it.")
+	return report, errors.Join(errs...)
+}
+
+// remove lists the items that have gone, or would.
+func (r *Report) remove(items []kernel.Item, dryRun bool) error {
+	var errs []error
+	for _, item := range items {
+		var err error
+		if !dryRun {
+			err = item.Remove()
+		}
+		if err == nil && item.Name != "" {
+			r.Removed = append(r.Removed, item.Name)
+		}
+		errs = append(errs, err)
+	}
+	return errors.Join(slices.Compact(errs)...)
 }

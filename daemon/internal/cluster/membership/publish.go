@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"reflect"
+	"sync"
 	"time"
 
 	"k3snet.io/k3snet/daemon/internal/cluster"
@@ -60,8 +61,8 @@ func (pub *Publisher) Apply(ctx context.Context, p *plan.Plan, _ bool) (o loop.O
 		return o
 	}
 	if !p.Gate.Publish {
-		if p.Network == nil && pub.pacer != (pacer{}) {
-			o.Found(status.Published, nil, loop.Degraded, "")
+		if everPatched := !pub.pacer.next.IsZero(); everPatched && p.Network == nil {
+			o.Found(status.Published, nil, loop.Degraded, "") // nothing is to be published any more
 		}
 		o.Waiting = true
 		return o
@@ -114,14 +115,14 @@ func (pub *Publisher) Owned(ctx context.Context) (items []kernel.Item, _ error) 
 		return nil, nil
 	}
 	// One patch removes them all.
-	for _, what := range patch.Describe() {
-		items = append(items, kernel.Item{Name: what, Remove: func() error { return nil }})
-	}
-	items[0].Remove = func() error {
+	withdraw := sync.OnceValue(func() error {
 		if err := patch.Send(ctx, pub.Client); err != nil {
 			return stay(err)
 		}
 		return nil
+	})
+	for _, what := range patch.Describe() {
+		items = append(items, kernel.Item{Name: what, Remove: withdraw})
 	}
 	return items, nil
 }

@@ -22,7 +22,8 @@ type Standing struct {
 
 // Apply ends the daemon if the configuration has never fitted the node.
 func (s *Standing) Apply(_ context.Context, p *plan.Plan, _ bool) (o loop.Outcome) {
-	if p.Fatal != nil || p.Self == nil && p.Withheld == nil && p.Ownership.Owner != plan.Released {
+	awaitsNodes := p.Self == nil && p.Withheld == nil && p.Ownership.Owner != plan.HandedBack
+	if p.Fatal != nil || awaitsNodes {
 		return loop.Outcome{Fatal: p.Fatal}
 	}
 	o.Found(status.PodCIDR, p.Withheld, loop.Unready, s.podCIDRAdvice(p.Withheld))

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
+	"sync/atomic"
 
 	"k3snet.io/k3snet/daemon/internal/loop"
 	"k3snet.io/k3snet/daemon/internal/plan"
@@ -30,9 +31,20 @@ var xtChains = [ruleset.Hooks]chains.Chain{
 // Chains writes the rules in iptables mode. In either mode it then removes what
 // the other has left, which by then can go without a gap.
 type Chains struct {
+	// Next is the part that waits while the chains are Behind.
+	Next loop.Part
+
 	firewall *Firewall
 	written  *ruleset.Ruleset
+	tried    atomic.Pointer[ruleset.Ruleset]
 	swept    bool
+}
+
+// Behind reports whether n's rules are still to be tried. Traffic must not move to
+// a tunnel before that, since the old rules may drop it there.
+func (c *Chains) Behind(n *plan.Network) bool {
+	tried := c.tried.Load()
+	return c.firewall.usesIPTables() && c.firewall.Table.stands.Load() && (tried == nil || !tried.SameRules(n.Rules))
 }
 
 // Apply waits for the table, whose sets the rules name.
@@ -42,7 +54,7 @@ func (c *Chains) Apply(ctx context.Context, p *plan.Plan, audit bool) (o loop.Ou
 	switch {
 	case !f.Table.stands.Load():
 		return loop.Outcome{Waiting: true}
-	case c.swept && (!f.usesIPTables() || same && !audit):
+	case c.swept && (!f.usesIPTables() || same && !audit && !c.Behind(p.Network)):
 		return o
 	}
 	var err error
@@ -52,13 +64,18 @@ func (c *Chains) Apply(ctx context.Context, p *plan.Plan, audit bool) (o loop.Ou
 		if changed {
 			f.ranIPTables.Store(true)
 		}
+		if tried := c.tried.Swap(rs); tried == nil || !tried.SameRules(rs) {
+			o.Then = append(o.Then, c.Next)
+		}
 		if err == nil {
 			c.written = rs
 			o.RepairedIf(changed && same, "firewall")
+		} else {
+			o.Then = append(o.Then, &f.Table) // a set may be missing
 		}
 		if changed && last != nil {
 			f.StaleFlows.noteRules()
-			o.Then = []loop.Part{&f.StaleFlows}
+			o.Then = append(o.Then, &f.StaleFlows)
 		}
 	}
 	if err == nil && !c.swept {
@@ -117,7 +134,10 @@ func (c *Chains) sweep(ctx context.Context) (err error) {
 }
 
 // Stop forgets what was written.
-func (c *Chains) Stop() { c.written, c.swept = nil, false }
+func (c *Chains) Stop() {
+	c.written, c.swept = nil, false
+	c.tried.Store(nil)
+}
 
 // Owned lists the chains of both flavours.
 func (*Chains) Owned(ctx context.Context) ([]kernel.Item, error) {

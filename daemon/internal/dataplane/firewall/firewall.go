@@ -26,7 +26,7 @@ type Firewall struct {
 	Chains     Chains
 	Accept     Accept
 	StaleFlows StaleFlows
-	Watcher    Watcher
+	Monitor    Monitor
 
 	// Once the table has been opened, mode is never auto. flavour is for mode iptables.
 	mode    config.FirewallMode
@@ -39,7 +39,7 @@ type Firewall struct {
 // New touches nothing.
 func New(mode config.FirewallMode) *Firewall {
 	f := &Firewall{mode: mode}
-	f.Table.firewall, f.Chains.firewall, f.Accept.firewall, f.Watcher.firewall = f, f, f, f
+	f.Table.firewall, f.Chains.firewall, f.Accept.firewall, f.Monitor.firewall = f, f, f, f
 	return f
 }
 

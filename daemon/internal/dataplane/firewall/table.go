@@ -59,6 +59,9 @@ func (t *Table) Open(ctx context.Context, facts *plan.Facts) error {
 // Apply writes only the members of the peers that have changed, unless it audits.
 func (t *Table) Apply(_ context.Context, p *plan.Plan, audit bool) (o loop.Outcome) {
 	n, last := p.Network, t.written
+	if !n.DevicesKnown {
+		return loop.Outcome{Waiting: true} // the rules name them
+	}
 	if t.followed == nil {
 		t.members = members{}
 	}

@@ -16,8 +16,8 @@ import (
 	"k3snet.io/k3snet/internal/layout"
 )
 
-// Watcher tells the loop when rules change.
-type Watcher struct {
+// Monitor tells the loop when rules change.
+type Monitor struct {
 	loop.OwnsNothing
 	firewall *Firewall
 	events   loop.Events
@@ -30,7 +30,7 @@ type legacyTable struct {
 }
 
 // Watch follows nftables' notifications, which iptables-nft sends too.
-func (w *Watcher) Watch(ctx context.Context, e loop.Events) error {
+func (w *Monitor) Watch(ctx context.Context, e loop.Events) error {
 	w.events = e
 	listener, err := kernel.Listen(unix.NETLINK_NETFILTER, unix.NFNLGRP_NFTABLES)
 	if err != nil {
@@ -42,7 +42,7 @@ func (w *Watcher) Watch(ctx context.Context, e loop.Events) error {
 	return nil
 }
 
-func (w *Watcher) topic(m kernel.Message) (t loop.Topic) {
+func (w *Monitor) topic(m kernel.Message) (t loop.Topic) {
 	event, ok := w.firewall.Table.conn.Event(m)
 	if !ok || event.Own {
 		return 0
@@ -66,7 +66,7 @@ func (w *Watcher) topic(m kernel.Message) (t loop.Topic) {
 }
 
 // Apply polls iptables-legacy, which announces no change.
-func (w *Watcher) Apply(_ context.Context, _ *plan.Plan, audit bool) (o loop.Outcome) {
+func (w *Monitor) Apply(_ context.Context, _ *plan.Plan, audit bool) (o loop.Outcome) {
 	if !audit {
 		return o
 	}

@@ -34,6 +34,7 @@ type Files struct {
 	given   []byte
 	written wantedFiles
 	failed  bool
+	found   *plan.Files
 }
 
 // wantedFiles is all that the files depend on.
@@ -84,7 +85,10 @@ func (f *Files) Apply(_ context.Context, p *plan.Plan, audit bool) (o loop.Outco
 	var found plan.Files
 	found.InForce, found.CallsUs = conflist.InForce(f.CNI.ConfDir)
 	found.Settings, _ = pods.ReadSettings() // a damaged one starts no pod either
-	o.Learn = func(facts *plan.Facts) { facts.Files = &found }
+	if !reflect.DeepEqual(&found, f.found) {
+		f.found = &found
+		o.Learn = func(facts *plan.Facts) { facts.Files = &found }
+	}
 	// With a conflist of their own, users may well call other plugins.
 	if !f.Custom {
 		var rival error

@@ -20,7 +20,7 @@ import (
 // leases and the host ports each have one that ADD takes too, and so are parts of
 // their own, which follow the bridge.
 type Bridge struct {
-	Leases, HostPorts Follower
+	Leases, HostPorts LockedRepair
 
 	name, confDir string
 	written       *layout.PodSettings
@@ -32,7 +32,10 @@ type Bridge struct {
 // NewBridge returns the part for the named bridge.
 func NewBridge(name, confDir string) *Bridge {
 	b := &Bridge{name: name, confDir: confDir}
-	b.Leases.kind, b.Leases.repair = "lease", pods.RepairLeases
+	b.Leases.kind = "lease"
+	b.Leases.repair = func(ctx context.Context, s layout.PodSettings) (bool, error) {
+		return pods.RepairLeases(ctx, b.checkReclaim(s))
+	}
 	b.HostPorts.kind, b.HostPorts.repair = "hostport", pods.RepairHostPorts
 	return b
 }
@@ -48,7 +51,7 @@ func (b *Bridge) Apply(ctx context.Context, p *plan.Plan, audit bool) (o loop.Ou
 		return loop.Outcome{Again: b.restsUntil.Sub(start)}
 	}
 	b.written = &want
-	did, err := pods.RepairLinks(ctx, want)
+	did, err := pods.RepairLinks(ctx, b.checkReclaim(want))
 	b.restsUntil = start.Add(min(50*time.Since(start), 5*time.Second))
 	if same {
 		o.Repaired = did.Repaired
@@ -61,10 +64,18 @@ func (b *Bridge) Apply(ctx context.Context, p *plan.Plan, audit bool) (o loop.Ou
 	// One pod's trouble must not close the node to all others.
 	o.Tried(status.PodNetwork, err, loop.UnreadyIf(!did.BridgeServes), "")
 
-	b.Leases.order.Store(&order{want, did.LeasesOff, same})
-	b.HostPorts.order.Store(&order{want, true, same})
+	b.Leases.order.Store(&order{p.Network.Term, want, did.LeasesOff, same})
+	b.HostPorts.order.Store(&order{p.Network.Term, want, true, same})
 	o.Then = []loop.Part{&b.Leases, &b.HostPorts}
 	return o
+}
+
+// checkReclaim looks at the conflists again. The plan's word may be two seconds
+// old, and another plugin's first pods must not be taken for ours.
+func (b *Bridge) checkReclaim(s layout.PodSettings) layout.PodSettings {
+	path, callsUs := conflist.InForce(b.confDir)
+	s.Reclaim = s.Reclaim && (callsUs || path == "")
+	return s
 }
 
 // Stop forgets what was written.
@@ -112,36 +123,40 @@ func (*Bridge) Measure(ctx context.Context, n *plan.Network, m status.Metrics) {
 	}
 }
 
-// Follower is a repair that may wait for a lock, and runs after the bridge's.
+// LockedRepair is a repair that may wait for a lock, and runs after the bridge's.
 // What it keeps is among what the bridge owns.
-type Follower struct {
+type LockedRepair struct {
 	loop.OwnsNothing
 	kind   string
 	repair func(context.Context, layout.PodSettings) (changed bool, err error)
 	order  atomic.Pointer[order]
+	// done is the last order that was carried out.
+	done *order
 }
 
-// order is what the bridge's last repair leaves for a follower.
+// order is what the bridge's last repair leaves to do.
 type order struct {
+	term     int
 	settings layout.PodSettings
 	needed   bool
 	// unplanned is set if a change would not be one of the plan.
 	unplanned bool
 }
 
-// Apply waits for the bridge's first repair.
-func (f *Follower) Apply(ctx context.Context, _ *plan.Plan, audit bool) (o loop.Outcome) {
-	order := f.order.Load()
-	o.Waiting = order == nil
-	if order == nil || !audit {
+// Apply waits for the bridge's first repair of the term.
+func (r *LockedRepair) Apply(ctx context.Context, p *plan.Plan, audit bool) (o loop.Outcome) {
+	order := r.order.Load()
+	o.Waiting = order == nil || order.term != p.Network.Term
+	if o.Waiting || order == r.done && !audit {
 		return o
 	}
+	r.done = order
 	var changed bool
 	var err error
 	if order.needed {
-		changed, err = f.repair(ctx, order.settings)
+		changed, err = r.repair(ctx, order.settings)
 	}
-	o.RepairedIf(changed && order.unplanned, f.kind)
+	o.RepairedIf(changed && order.unplanned, r.kind)
 	o.Tried(status.PodNetwork, err, loop.Degraded, "")
 	return o
 }

@@ -23,6 +23,9 @@ import (
 // Routes writes what leads to the peers' pods, and removes all of ours that the
 // plan has no use for.
 type Routes struct {
+	// RulesBehind reports whether the routes of a network must wait for its rules.
+	RulesBehind func(*plan.Network) bool
+
 	conn    *rtnl.Conn
 	tunnels *Tunnels
 	secrets config.WireGuard
@@ -64,6 +67,10 @@ func (r *Routes) Stop() {
 // Apply writes only the entries of the peers that have changed, unless it audits.
 func (r *Routes) Apply(_ context.Context, p *plan.Plan, audit bool) (o loop.Outcome) {
 	n, last := p.Network, r.network
+	if r.RulesBehind(n) {
+		r.sure = false
+		return loop.Outcome{Waiting: true}
+	}
 	audit = audit || !r.sure
 	// The ledgers come first, so that Expects knows the notifications of our own writes.
 	r.follow(n)

@@ -33,6 +33,8 @@ const (
 type FastPath struct {
 	open   atomic.Pointer[fastpath.FastPath]
 	result atomic.Pointer[fastpath.Result]
+	// blind says why changes are not seen, without which the programs must not run.
+	blind atomic.Pointer[error]
 	// next is the earliest time for the next load, or the next look.
 	next      time.Time
 	loadDelay time.Duration
@@ -40,7 +42,14 @@ type FastPath struct {
 
 // Watch follows what the fast path reads from the kernel.
 func (f *FastPath) Watch(ctx context.Context, e loop.Events) error {
-	e.Go(func() error { return fastpath.Watch(ctx, e.Wake) })
+	e.Go(func() error {
+		// That costs only speed, so it must not end the daemon.
+		if err := fastpath.Watch(ctx, e.Wake); err != nil {
+			f.blind.Store(&err)
+			e.Wake()
+		}
+		return nil
+	})
 	e.Go(func() error {
 		// Conntrack's settings change without a notification.
 		poll := time.NewTicker(loop.PollEvery)
@@ -61,6 +70,11 @@ func (f *FastPath) Watch(ctx context.Context, e loop.Events) error {
 
 // Apply loads the programs if need be, and attaches them.
 func (f *FastPath) Apply(ctx context.Context, p *plan.Plan, _ bool) (o loop.Outcome) {
+	if blind := f.blind.Load(); blind != nil {
+		f.Stop()
+		o.Found(status.FastPath, *blind, loop.Degraded, slowAdvice)
+		return o
+	}
 	if wait := time.Until(f.next); wait > 0 {
 		return loop.Outcome{Again: wait}
 	}

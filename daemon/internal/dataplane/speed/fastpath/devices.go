@@ -62,7 +62,7 @@ func (found *findings) considerLink(want State, l rtnl.Link, c tc.Control, ipsec
 	switch {
 	case !isBridge && !isTunnel && !isUplink:
 	case c.Ingress, c.Egress && !isUplink:
-		limit("is left to the kernel: it has traffic tc.Control")
+		limit("is left to the kernel: it has traffic control")
 	case isBridge:
 		found.settings.Bridge = uint32(l.Index)
 	case isTunnel && l.Kind == "vxlan":

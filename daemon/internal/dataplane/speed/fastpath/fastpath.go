@@ -64,7 +64,7 @@ type Peer struct {
 
 // Result says what an Apply has left in force.
 type Result struct {
-	// Pods take the fast path. Shaped ones have traffic tc.Control, and do not.
+	// Pods take the fast path. Shaped ones have traffic control, and do not.
 	Pods, Shaped int
 	// Limits names what is left to the kernel, and why.
 	Limits []string

@@ -15,7 +15,7 @@ import (
 const xfrmPolicyGroup = 4
 
 // Watch calls changed whenever something that Apply reads from the kernel may
-// have changed: links, traffic tc.Control or IPsec policies. It also does so once it
+// have changed: links, traffic control or IPsec policies. It also does so once it
 // is listening, for what it may have missed. Calls may be concurrent. Watch
 // returns when ctx ends or a socket fails.
 func Watch(ctx context.Context, changed func()) error {
