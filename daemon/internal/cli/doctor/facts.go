@@ -54,7 +54,8 @@ type facts struct {
 
 func gather(ctx context.Context, conn *rtnl.Conn, own config.Config) *facts {
 	f := &facts{cfg: own, conn: conn, privileged: kernel.HasNetAdmin()}
-	if f.status, f.daemonErr = status.Fetch(ctx); f.daemonErr == nil {
+	f.status, f.daemonErr = status.Fetch(ctx)
+	if f.daemonErr == nil {
 		f.cfg, f.daemonErr = status.FetchConfig(ctx)
 	}
 	if f.daemonErr != nil {

@@ -92,7 +92,7 @@ func (b *Bridge) Foreign() (path string, foreign bool) {
 }
 
 // Owned lists the bridge with all that belongs to its pods.
-func (b *Bridge) Owned(ctx context.Context) ([]kernel.Item, error) {
+func (b *Bridge) Owned(context.Context) ([]kernel.Item, error) {
 	if _, foreign := b.Foreign(); foreign {
 		return nil, nil
 	}
@@ -110,7 +110,7 @@ func (*Bridge) Describe(_ context.Context, n *plan.Network, s *status.Status) {
 }
 
 // Measure counts addresses, and the use of host ports on legacy addresses.
-func (*Bridge) Measure(ctx context.Context, n *plan.Network, m status.Metrics) {
+func (*Bridge) Measure(_ context.Context, n *plan.Network, m status.Metrics) {
 	usage, _ := pods.Usage(n.Pods)
 	for _, u := range usage {
 		m.Gauge("addresses_used", "Pod addresses in use.", float64(u.Used), "cidr", u.CIDR.String())

@@ -103,7 +103,7 @@ func (h site) clearRoutes(n *plan.Network) error {
 		case peer != nil && routed[rt.Dst]:
 			doomed = append(doomed, rt)
 		case peer != nil && !peer.Waiting:
-			errs = append(errs, fmt.Errorf("flannel's %s stays, as k3snet has none to node %s: %v", rt, peer.Node.Name, peer.Problem))
+			errs = append(errs, fmt.Errorf("flannel's %s stays, as k3snet has none to node %s: %s", rt, peer.Node.Name, fmt.Sprint(peer.Problem)))
 		case rt.Dst.Bits() == own.Bits() && slices.ContainsFunc(h.cfg.ClusterCIDRs, rt.Dst.Overlaps):
 			doomed = append(doomed, rt) // to a Node that was deleted while flannel was down
 		}
