@@ -10,6 +10,7 @@ import (
 
 	"k3snet.io/k3snet/internal/flannel/leftovers"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
+	"k3snet.io/k3snet/internal/kernel/tc"
 	"k3snet.io/k3snet/internal/pods/bridge"
 	"k3snet.io/k3snet/internal/pods/hostport"
 	"k3snet.io/k3snet/internal/pods/ipam"
@@ -167,9 +168,9 @@ func (c *checker) extras() error {
 	if limits == (shaping.Limits{}) {
 		return nil
 	}
-	rates, err := shaping.ReadRates()
+	rates, err := tc.Rates()
 	if err == nil {
-		fault := rates.Fault(c.links, c.port, ifb, limits)
+		fault := limits.Fault(c.links, rates, c.port, ifb)
 		c.expect(fault == "", "%s", fault)
 	}
 	return err

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"k3snet.io/k3snet/internal/flannel/leftovers"
+	"k3snet.io/k3snet/internal/kernel"
 	"k3snet.io/k3snet/internal/kernel/nft"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/internal/layout"
@@ -92,7 +93,7 @@ func (op *operation) ensureBridge() (rtnl.Link, bool, error) {
 // listLinks returns all links. If complete is false, a link's absence proves nothing.
 func (op *operation) listLinks() (links []rtnl.Link, complete bool, err error) {
 	links, err = op.links.AllLinks()
-	if errors.Is(err, rtnl.ErrInterrupted) {
+	if errors.Is(err, kernel.ErrInterrupted) {
 		return links, false, nil
 	}
 	return links, err == nil, err

@@ -1,7 +1,6 @@
 package pods
 
 import (
-	"encoding/json"
 	"net/netip"
 	"strings"
 
@@ -36,21 +35,14 @@ func recordPath(veth string) string { return recordDir + "/" + veth + ".json" }
 
 func (r record) write() error {
 	r.Version = formatVersion
-	data, err := json.Marshal(r)
-	if err != nil {
-		return err
-	}
-	return files.Write(recordPath(r.attachment().veth()), data, stateMode)
+	return files.WriteJSON(recordPath(r.attachment().veth()), r)
 }
 
 // readRecord reports false for a record that is missing or damaged.
 func readRecord(veth string) (r record, ok bool) {
-	data, err := files.Read(recordPath(veth), files.MaxState)
-	if err != nil || json.Unmarshal(data, &r) != nil {
-		return record{}, false
-	}
+	ok = files.ReadJSON(recordPath(veth), &r)
 	complete := r.Leases != "" && len(r.Addresses) > 0
-	if r.Version != formatVersion || r.attachment().veth() != veth || !complete {
+	if !ok || r.Version != formatVersion || r.attachment().veth() != veth || !complete {
 		return record{}, false
 	}
 	return r, true

@@ -3,7 +3,6 @@ package pods
 import (
 	"context"
 	"errors"
-	"os"
 	"slices"
 
 	"k3snet.io/k3snet/internal/flannel/leftovers"
@@ -52,7 +51,7 @@ func Owned(bridgeName string) ([]kernel.Item, error) {
 		}
 	}
 	items = append(items, files.Items(paths...)...)
-	return append(items, kernel.Item{Remove: removeEmptyLeaseRoot}), errors.Join(portsErr, dedupeErr)
+	return append(items, files.EmptyDir(layout.LeaseRoot)), errors.Join(portsErr, dedupeErr)
 }
 
 // item gives remove sockets of its own, since an item outlives the call that found it.
@@ -95,9 +94,4 @@ func ownsLeases(s survey, br rtnl.Link) bool {
 	noBridge := br.Index == 0
 	othersLive := slices.ContainsFunc(s.pods, func(p *port) bool { return !bridge.IsPodName(p.Name) })
 	return bridge.IsOurs(br) || noBridge && !othersLive
-}
-
-func removeEmptyLeaseRoot() error {
-	_ = os.Remove(layout.LeaseRoot) // fails while another network has leases
-	return nil
 }

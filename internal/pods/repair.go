@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"k3snet.io/k3snet/internal/kernel/rtnl"
+	"k3snet.io/k3snet/internal/kernel/tc"
 	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/internal/pods/bridge"
 	"k3snet.io/k3snet/internal/pods/shaping"
@@ -165,7 +166,7 @@ func (op *operation) fitBridge(s survey) (bool, error) {
 }
 
 func (op *operation) repairShaping(s survey) (changed bool, err error) {
-	var rates shaping.Rates
+	var rates map[int]uint64
 	for _, p := range s.pods {
 		if _, tagged := bridge.TagOf(p.Link); !tagged {
 			continue
@@ -175,12 +176,12 @@ func (op *operation) repairShaping(s survey) (changed bool, err error) {
 			continue
 		}
 		if rates == nil {
-			rates, err = shaping.ReadRates()
+			rates, err = tc.Rates()
 			if err != nil {
 				return false, err
 			}
 		}
-		if rates.Fault(op.links, p.Link, bridge.IFBName(p.Name), rec.Limits) == "" {
+		if rec.Limits.Fault(op.links, rates, p.Link, bridge.IFBName(p.Name)) == "" {
 			continue
 		}
 		// A DEL may have overtaken the survey.

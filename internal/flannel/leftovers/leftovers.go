@@ -6,7 +6,6 @@ package leftovers
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"path/filepath"
@@ -21,11 +20,8 @@ import (
 	"k3snet.io/k3snet/internal/layout"
 )
 
-const (
-	// cacheDir is libcni's.
-	cacheDir = "/var/lib/cni/results"
-	maxCache = 8 << 20
-)
+// cacheDir is libcni's.
+const cacheDir = "/var/lib/cni/results"
 
 // Pod is a container ID.
 type Pod string
@@ -79,11 +75,7 @@ type Cached struct {
 // Cached reads libcni's cache. The result is empty if that is not possible.
 func (p Pod) Cached(ifName string) (c Cached) {
 	name := layout.Network + "-" + string(p) + "-" + ifName
-	if !Pod(name).safe() {
-		return Cached{}
-	}
-	data, err := files.Read(cacheDir+"/"+name, maxCache)
-	if err != nil || json.Unmarshal(data, &c) != nil {
+	if !Pod(name).safe() || !files.ReadJSON(cacheDir+"/"+name, &c) {
 		return Cached{}
 	}
 	return c

@@ -57,12 +57,6 @@ type Filter struct {
 	Protocol uint8
 }
 
-// Walk calls each for every flow, and each must not use c. Flows that come or go
-// meanwhile may be missed.
-func Walk(c *nft.Conn, filter Filter, each func(Flow)) error {
-	return walk(c, filter, func(f Flow, _ []byte) { each(f) })
-}
-
 // Delete deletes the chosen flows.
 func Delete(c *nft.Conn, filter Filter, chosen func(Flow) bool) error {
 	return change(c, filter, chosen, requestDelete)
@@ -138,6 +132,7 @@ func (f Filter) requests() (requests []nft.Request) {
 	return requests
 }
 
+// walk calls each for every flow, and each must not use c. Flows that come or go meanwhile may be missed.
 func walk(c *nft.Conn, filter Filter, each func(f Flow, body []byte)) error {
 	for _, request := range filter.requests() {
 		err := c.Do(request, func(m netlink.Message) {

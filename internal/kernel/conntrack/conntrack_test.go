@@ -52,7 +52,7 @@ func TestWalk(t *testing.T) {
 		{Filter{Families: []inet.Family{inet.IPv6}, Protocol: unix.IPPROTO_TCP}, flows[3:]},
 	} {
 		var got []string
-		must(t, Walk(c, test.filter, func(f Flow) { got = append(got, fmt.Sprint(f)) }))
+		must(t, walk(c, test.filter, func(f Flow, _ []byte) { got = append(got, fmt.Sprint(f)) }))
 		if slices.Sort(got); !slices.Equal(got, test.want) {
 			t.Errorf("%+v gave %q, want %q", test.filter, got, test.want)
 		}
@@ -114,7 +114,7 @@ func TestWalkDoesNotHoldTheTable(t *testing.T) {
 		return int(stats.HeapAlloc)
 	}
 	seen, before, grown := 0, live(), -1
-	must(t, Walk(c, Filter{}, func(Flow) {
+	must(t, walk(c, Filter{}, func(Flow, []byte) {
 		if seen++; seen == count {
 			grown = max(0, live()-before)
 		}

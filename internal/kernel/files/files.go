@@ -4,6 +4,7 @@ package files
 
 import (
 	"bytes"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -16,7 +17,6 @@ import (
 	"github.com/google/renameio/v2"
 	"golang.org/x/sys/unix"
 
-	"k3snet.io/k3snet/internal/kernel"
 	"k3snet.io/k3snet/internal/layout"
 )
 
@@ -143,15 +143,19 @@ func Remove(path string) error {
 	return nil
 }
 
-// Items returns an item for each of the paths that exists. A directory goes with
-// all that is in it.
-func Items(paths ...string) (items []kernel.Item) {
-	for _, path := range paths {
-		if Exists(path) {
-			items = append(items, kernel.Item{Name: path, Remove: func() error { return os.RemoveAll(path) }})
-		}
+// ReadJSON decodes a file into v. It reports false if the file is missing or damaged.
+func ReadJSON(path string, v any) bool {
+	data, err := Read(path, MaxState)
+	return err == nil && json.Unmarshal(data, v) == nil
+}
+
+// WriteJSON is Write for a private file that holds v.
+func WriteJSON(path string, v any) error {
+	data, err := json.Marshal(v)
+	if err != nil {
+		return err
 	}
-	return items
+	return Write(path, data, 0o600)
 }
 
 // Missing reports whether err says that a path leads nowhere.

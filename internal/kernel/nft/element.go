@@ -63,28 +63,6 @@ func Ranges(elements []Element) (ranges []netipx.IPRange) {
 
 func byKey(a, b Element) int { return strings.Compare(a.Key, b.Key) }
 
-// Difference returns what turns have into want, in the order of the keys.
-func Difference(have, want []Element) (added, removed []Element) {
-	wanted := make(map[Element]bool, len(have))
-	for _, e := range have {
-		wanted[e] = false
-	}
-	for _, e := range want {
-		if _, known := wanted[e]; !known {
-			added = append(added, e)
-		}
-		wanted[e] = true
-	}
-	for e, stays := range wanted {
-		if !stays {
-			removed = append(removed, e)
-		}
-	}
-	slices.SortFunc(added, byKey)
-	slices.SortFunc(removed, byKey)
-	return added, removed
-}
-
 // step returns the next key or, by -1, the one before. It returns "" if there is none.
 func step(key string, by int8) string {
 	digits, overflow := []byte(key), byte(0xff)

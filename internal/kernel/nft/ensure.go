@@ -6,6 +6,8 @@ import (
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/internal/kernel"
 )
 
 // Changes tells what Ensure had to write.
@@ -31,11 +33,10 @@ type SetChange struct {
 type contents struct {
 	exists bool
 	// flags make a table dormant, or another program's.
-	flags   uint32
-	chains  map[string]Base
-	rules   map[string][]ListedRule
-	sets    map[string]declaration
-	objects []object
+	flags  uint32
+	chains map[string]Base
+	rules  map[string][]ListedRule
+	sets   map[string]declaration
 }
 
 // readRules reads a table's chains and rules.
@@ -80,8 +81,7 @@ func (c *Conn) readContents(id TableID) (contents, error) {
 			have.sets[s.name] = s.declaration
 		}
 	}
-	have.objects, err = list(c, question(unix.NFT_MSG_GETOBJ, netlink.Dump, id), parseObject)
-	return have, err
+	return have, nil
 }
 
 // holds reports whether the kernel has a chain just as it is wanted.
@@ -114,7 +114,7 @@ func (c *Conn) HasRules(t Table) (bool, error) {
 	return !slices.ContainsFunc(t.Chains, func(want Chain) bool { return !have.holds(t.ID.Family, want) }), nil
 }
 
-// Ensure makes the kernel hold t and nothing else in that table. It writes the
+// Ensure makes the kernel hold t, and no other chain or set in that table. It writes the
 // difference, as one transaction. A chain whose rules differ is written anew, and
 // the whole table if it is dormant or a chain's or set's declaration differs.
 func (c *Conn) Ensure(t Table) (Changes, error) {
@@ -137,19 +137,17 @@ func (c *Conn) Update(id TableID, changes ...SetChange) error {
 // edit is the difference between the kernel's table and a wanted one.
 type edit struct {
 	deleteTable, addTable bool
-	addCounters           []string
 	addSets               []Set
 	// writeChains get their rules anew, and addChains are those of them that are missing.
 	addChains, writeChains []Chain
 	elements               []SetChange
 
-	deleteChains  []string
-	deleteSets    map[string]declaration
-	deleteObjects []object
+	deleteChains []string
+	deleteSets   map[string]declaration
 }
 
 func (e edit) changes() Changes {
-	count := len(e.addCounters) + len(e.addSets) + len(e.writeChains) + len(e.deleteChains) + len(e.deleteSets) + len(e.deleteObjects)
+	count := len(e.addSets) + len(e.writeChains) + len(e.deleteChains) + len(e.deleteSets)
 	return Changes{Rules: e.addTable || count > 0, Sets: e.elements}
 }
 
@@ -164,13 +162,6 @@ func (c *Conn) compare(want Table) (e edit, err error) {
 	e.addTable = !have.exists
 
 	// What is wanted is struck from have, which leaves what is foreign.
-	for _, counter := range want.Counters {
-		if i := slices.Index(have.objects, object{counter, unix.NFT_OBJECT_COUNTER}); i >= 0 {
-			have.objects = slices.Delete(have.objects, i, i+1)
-		} else {
-			e.addCounters = append(e.addCounters, counter)
-		}
-	}
 	for _, chain := range want.Chains {
 		if _, exists := have.chains[chain.Name]; !exists {
 			e.addChains = append(e.addChains, chain)
@@ -194,7 +185,7 @@ func (c *Conn) compare(want Table) (e edit, err error) {
 		}
 		delete(have.sets, set.Name)
 	}
-	e.deleteChains, e.deleteSets, e.deleteObjects = slices.Collect(maps.Keys(have.chains)), have.sets, have.objects
+	e.deleteChains, e.deleteSets = slices.Collect(maps.Keys(have.chains)), have.sets
 	return e, nil
 }
 
@@ -210,6 +201,7 @@ func (c *Conn) compareElements(id TableID, want Set, exists bool) (SetChange, er
 			return change, err
 		}
 	}
-	change.Added, change.Removed = Difference(have, want.Elements)
+	change.Added, change.Removed = kernel.Difference(have, want.Elements)
+	slices.SortFunc(change.Added, byKey)
 	return change, nil
 }

@@ -204,11 +204,6 @@ func NoTrack() Exprs { return Exprs{&expr.Notrack{}} }
 // Count counts in the rule itself.
 func Count() Exprs { return Exprs{&expr.Counter{}} }
 
-// CountIn counts in one of the table's Counters.
-func CountIn(counter string) Exprs {
-	return Exprs{&expr.Objref{Type: unix.NFT_OBJECT_COUNTER, Name: counter}}
-}
-
 // Verdict says where a packet goes next. The zero Verdict is none.
 type Verdict struct {
 	Kind  expr.VerdictKind
@@ -225,9 +220,6 @@ var (
 
 // Jump runs a chain and comes back.
 func Jump(chain string) Verdict { return Verdict{expr.VerdictJump, chain, true} }
-
-// Goto runs a chain in place of the rest of this one.
-func Goto(chain string) Verdict { return Verdict{expr.VerdictGoto, chain, true} }
 
 // Then ends a rule with a verdict.
 func Then(v Verdict) Exprs { return Exprs{&expr.Verdict{Kind: v.Kind, Chain: v.Chain}} }

@@ -8,6 +8,8 @@ import (
 	"github.com/mdlayher/netlink"
 	"github.com/mdlayher/netlink/nltest"
 	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/internal/kernel"
 )
 
 func refuse(errno unix.Errno) ([]netlink.Message, error) {
@@ -48,7 +50,7 @@ func TestNothingIsWrittenAfterAFailedRead(t *testing.T) {
 	settle(t, isolated(t), guarded())
 	for _, kind := range []netlink.HeaderType{
 		unix.NFT_MSG_GETTABLE, unix.NFT_MSG_GETCHAIN, unix.NFT_MSG_GETRULE,
-		unix.NFT_MSG_GETSET, unix.NFT_MSG_GETOBJ, unix.NFT_MSG_GETSETELEM,
+		unix.NFT_MSG_GETSET, unix.NFT_MSG_GETSETELEM,
 	} {
 		c, writes := faulty(t, func(request netlink.Message, answers []netlink.Message) ([]netlink.Message, error) {
 			if request.Header.Type&0xff == kind {
@@ -69,7 +71,7 @@ func TestNothingIsWrittenAfterAFailedRead(t *testing.T) {
 
 func TestInterruptedListingIsNotUsed(t *testing.T) {
 	settle(t, isolated(t), guarded())
-	for interruptions, want := range map[int]error{3: nil, 1000: ErrInterrupted} {
+	for interruptions, want := range map[int]error{3: nil, 1000: kernel.ErrInterrupted} {
 		c, writes := faulty(t, func(request netlink.Message, answers []netlink.Message) ([]netlink.Message, error) {
 			if request.Header.Type&0xff == unix.NFT_MSG_GETRULE && interruptions > 0 {
 				interruptions--

@@ -78,7 +78,7 @@ func everyExpression() map[string]Exprs {
 			OutLink.IsNot(LinkName("eth0")...), Then(Accept)),
 		`iifname "cni1" return`:                   join(InLink.Is([]byte("cni1\x00")...), Then(Return)),
 		"tcp dport 80 jump other":                 join(tcp, DestinationPort.Is(Port(80)...), Then(Jump("other"))),
-		"tcp dport 256 goto other":                join(tcp, DestinationPort.Is(Port(256)...), Then(Goto("other"))),
+		"tcp dport 256 jump other":                join(tcp, DestinationPort.Is(Port(256)...), Then(Jump("other"))),
 		"@th,96,32 & 0xffffff00 == 0x100 notrack": join(Transport(12, 4).Masked([]byte{255, 255, 255, 0}).Is(0, 0, 1, 0), NoTrack()),
 		"ip saddr 10.0.0.0/9 ip daddr 10.0.0.1": join(is4, Source(v4).In(prefixes("10.0.0.0/9")[0]),
 			Destination(v4).In(prefixes("10.0.0.1/32")[0])),
@@ -87,7 +87,7 @@ func everyExpression() map[string]Exprs {
 		"ct state invalid drop":                     join(IsInvalid(), Then(Drop)),
 		"ct state established,related":              IsEstablished(),
 		"ct status dnat counter packets 0 bytes 0":  join(IsTranslated(), Count()),
-		`fib daddr type local counter name "seen"`:  join(IsToLocal(), CountIn("seen")),
+		`fib daddr type local`:                      join(IsToLocal()),
 		"meta mark set meta mark | 0x00001000":      AddMark(0x1000),
 		"ip saddr @nets ip daddr != @nets":          join(is4, InSet("nets", Source(v4)), NotInSet("nets", Destination(v4))),
 		"update @lately { ip saddr }":               join(is4, Record("lately", Source(v4))),
@@ -105,7 +105,7 @@ func everyExpression() map[string]Exprs {
 
 func tableWith(rules ...Rule) Table {
 	endpoint := func(f inet.Family) Type { return ConcatType(AddressType(f), PortType) }
-	return Table{ID: testID, Counters: []string{"seen"}, Chains: []Chain{{Name: "rules", Rules: rules}, {Name: "other"}}, Sets: []Set{
+	return Table{ID: testID, Chains: []Chain{{Name: "rules", Rules: rules}, {Name: "other"}}, Sets: []Set{
 		intervals("nets", v4, "10.0.0.0/24"),
 		{Name: "lately", Key: AddressType(v4), Dynamic: true, Timeout: 300 * time.Second},
 		{Name: "ports", Key: ConcatType(ProtocolType, PortType), Value: VerdictType,
@@ -154,11 +154,11 @@ func TestEveryExpressionComesBackAsWritten(t *testing.T) {
 }
 
 func guarded() Table {
-	return Table{ID: testID, Counters: []string{"seen"},
+	return Table{ID: testID,
 		Sets: []Set{intervals("nets", v4, "10.0.0.0/24"),
 			{Name: "lately", Key: AddressType(v4), Dynamic: true, Timeout: time.Minute, Size: 8}},
 		Chains: []Chain{{"out", Base{Type: Filter, Hook: Output, Priority: PriorityMangle}, []Rule{
-			NewRule("udp", IsFamily(v4), Protocol.Is(unix.IPPROTO_UDP), Count(), CountIn("seen"), Record("lately", Destination(v4))),
+			NewRule("udp", IsFamily(v4), Protocol.Is(unix.IPPROTO_UDP), Count(), Record("lately", Destination(v4))),
 			NewRule("nets", IsFamily(v4), InSet("nets", Destination(v4)), Then(Drop)),
 		}}}}
 }
@@ -167,7 +167,7 @@ func TestDamageIsMended(t *testing.T) {
 	c := isolated(t)
 	settle(t, c, guarded())
 	want := sh(t, "nft list ruleset")
-	const nets, udp = `ip daddr @nets drop comment "nets"`, `meta nfproto ipv4 meta l4proto udp counter counter name "seen"`
+	const nets, udp = `ip daddr @nets drop comment "nets"`, `meta nfproto ipv4 meta l4proto udp counter`
 	withRules := func(last string) string {
 		return "flush chain inet t out; add rule inet t out " + udp +
 			` update @lately { ip daddr } comment "udp"; add rule inet t out ` + last
@@ -183,20 +183,18 @@ func TestDamageIsMended(t *testing.T) {
 		"add element inet t nets { 10.1.0.0/16 }": false,
 		"flush set inet t nets; add element inet t nets { 10.0.0.0-10.0.0.77 }": false,
 
-		"flush ruleset":                                        true,
-		"flush table inet t":                                   true,
-		"add table inet t { flags dormant; }":                  true,
-		"add chain inet t out { policy drop; }":                true,
-		withHook("input priority -150"):                        true,
-		withHook("output priority -149"):                       true,
-		withRules(`ip daddr @nets accept comment "nets"`):      true,
-		withRules(`ip daddr != @nets drop comment "nets"`):     true,
-		withRules(`ip daddr @nets comment "nets"`):             true,
-		withRules(`socket transparent 1 ` + nets):              true,
-		"insert rule inet t out tcp dport { 1, 2 } accept":     true,
-		"insert rule inet t out jump { tcp dport 1 accept; }":  true,
-		"add quota inet t q 5 mbytes; add counter inet t more": true,
-		"flush table inet t; delete counter inet t seen":       true,
+		"flush ruleset":                                       true,
+		"flush table inet t":                                  true,
+		"add table inet t { flags dormant; }":                 true,
+		"add chain inet t out { policy drop; }":               true,
+		withHook("input priority -150"):                       true,
+		withHook("output priority -149"):                      true,
+		withRules(`ip daddr @nets accept comment "nets"`):     true,
+		withRules(`ip daddr != @nets drop comment "nets"`):    true,
+		withRules(`ip daddr @nets comment "nets"`):            true,
+		withRules(`socket transparent 1 ` + nets):             true,
+		"insert rule inet t out tcp dport { 1, 2 } accept":    true,
+		"insert rule inet t out jump { tcp dport 1 accept; }": true,
 
 		"flush table inet t; delete set inet t nets; add set inet t nets { type ipv6_addr; flags interval; }": true,
 		"flush table inet t; delete set inet t nets; add set inet t nets { type ipv4_addr; }":                 true,
@@ -251,7 +249,7 @@ func TestOnlyTheDifferenceIsWritten(t *testing.T) {
 	must(t, err)
 	lately, err := c.Addresses(testID, "lately")
 	must(t, err)
-	if fmt.Sprint(counts, lately) != "map[seen:1 udp:1] [127.0.0.7]" {
+	if fmt.Sprint(counts, lately) != "map[udp:1] [127.0.0.7]" {
 		t.Errorf("counted %v and recorded %v", counts, lately)
 	}
 }

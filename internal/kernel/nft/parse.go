@@ -161,14 +161,3 @@ func parseSet(m netlink.Message) (s namedDeclaration) {
 	s.declaration = s.plain()
 	return s
 }
-
-// object is a named counter, quota or the like.
-type object struct {
-	name string
-	kind uint32
-}
-
-func parseObject(m netlink.Message) object {
-	data := m.Data[headerSize:]
-	return object{text(attribute(data, unix.NFTA_OBJ_NAME)), number(attribute(data, unix.NFTA_OBJ_TYPE))}
-}

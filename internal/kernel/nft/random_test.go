@@ -33,14 +33,9 @@ func (d dice) ranges() (list []netip.Prefix) {
 func (d dice) table() Table {
 	t := Table{ID: testID}
 	var parts []Exprs
-	for _, name := range []string{"m", "n"} {
-		if d.oneIn(2) {
-			t.Counters, parts = append(t.Counters, name), append(parts, CountIn(name))
-		}
-	}
 	verdicts := []Verdict{Accept, Drop}
 	if leaf := []string{"y", "z"}[d.IntN(2)]; !d.oneIn(3) {
-		t.Chains, verdicts = append(t.Chains, Chain{Name: leaf}), append(verdicts, Jump(leaf), Goto(leaf))
+		t.Chains, verdicts = append(t.Chains, Chain{Name: leaf}), append(verdicts, Jump(leaf))
 	}
 	for kind, name := range []string{"p", "q", "r"} {
 		if d.oneIn(4) {
@@ -89,7 +84,7 @@ func (d dice) table() Table {
 // printed returns what nft lists of a table, without the order of chains, sets and elements.
 func printed(t *testing.T, name string) []string {
 	text := strings.TrimSuffix(strings.TrimPrefix(sh(t, "nft list table inet %s", name), "table inet "+name+" {"), "}")
-	for _, start := range []string{" chain ", " set ", " map ", " counter m ", " counter n "} {
+	for _, start := range []string{" chain ", " set ", " map "} {
 		text = strings.ReplaceAll(text, start, "\n"+start)
 	}
 	blocks := strings.Split(text, "\n")

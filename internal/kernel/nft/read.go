@@ -1,7 +1,7 @@
 package nft
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -12,9 +12,6 @@ import (
 
 	"k3snet.io/k3snet/internal/kernel"
 )
-
-// ErrInterrupted means that a listing may have gaps, and was not used.
-var ErrInterrupted = errors.New("the rules kept changing while they were read")
 
 func name(kind uint16, value string) netlink.Attribute {
 	return netlink.Attribute{Type: kind, Data: []byte(value + "\x00")}
@@ -30,24 +27,23 @@ func question(kind netlink.HeaderType, flags netlink.HeaderFlags, id TableID, mo
 
 // list returns all the answers to a question. What does not exist has none.
 func list[T any](c *Conn, r Request, parse func(netlink.Message) T) ([]T, error) {
-	const tries = 20
-	for range tries {
-		var answers []T
-		interrupted := false
-		err := c.Do(r, func(m netlink.Message) {
-			interrupted = interrupted || m.Header.Flags&netlink.DumpInterrupted != 0
+	answers, err := kernel.Retry(func() (answers []T, err error) {
+		var gap error
+		err = c.Do(r, func(m netlink.Message) {
+			if m.Header.Flags&netlink.DumpInterrupted != 0 {
+				gap = kernel.ErrInterrupted
+			}
 			answers = append(answers, parse(m))
 		})
-		switch {
-		case isAbsent(err):
-			return nil, nil
-		case err != nil:
-			return nil, fmt.Errorf("reading nftables: %w", err)
-		case !interrupted:
-			return answers, nil
-		}
+		return answers, cmp.Or(err, gap)
+	})
+	switch {
+	case isAbsent(err):
+		return nil, nil
+	case err != nil:
+		return nil, fmt.Errorf("reading nftables: %w", err)
 	}
-	return nil, fmt.Errorf("reading nftables: %w", ErrInterrupted)
+	return answers, nil
 }
 
 // tableFlags returns the table's flags, if it exists.
@@ -109,8 +105,7 @@ func (c *Conn) Decode(id TableID, chain string) ([]Exprs, error) {
 	return decoded, nil
 }
 
-// Packets returns what a table's rules have counted, summed by their comments,
-// and what its named counters have, by their names.
+// Packets returns what a table's rules have counted, summed by their comments.
 func (c *Conn) Packets(id TableID) (map[string]uint64, error) {
 	rules, err := c.Rules(id, "")
 	if err != nil {
@@ -122,13 +117,7 @@ func (c *Conn) Packets(id TableID) (map[string]uint64, error) {
 			counts[r.Comment] += number64(attribute(data, unix.NFTA_COUNTER_PACKETS))
 		}
 	}
-	objects, err := list(c, question(unix.NFT_MSG_GETOBJ, netlink.Dump, id), func(m netlink.Message) netlink.Message { return m })
-	for _, m := range objects {
-		if o := parseObject(m); o.kind == unix.NFT_OBJECT_COUNTER {
-			counts[o.name] += number64(attribute(attribute(m.Data[headerSize:], unix.NFTA_OBJ_DATA), unix.NFTA_COUNTER_PACKETS))
-		}
-	}
-	return counts, err
+	return counts, nil
 }
 
 // ListedSet is a set that the kernel has.

@@ -46,11 +46,9 @@ func (id TableID) String() string { return fmt.Sprintf("%s %s", id.Family, id.Na
 
 // Table is all that a table holds. The order of its sets and chains is free.
 type Table struct {
-	ID TableID
-	// Counters are named counters, which outlive the rules that use them.
-	Counters []string
-	Sets     []Set
-	Chains   []Chain
+	ID     TableID
+	Sets   []Set
+	Chains []Chain
 }
 
 // Chain is a chain with its rules.

@@ -4,7 +4,6 @@ import (
 	"errors"
 
 	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
 	"github.com/google/nftables/userdata"
 	"golang.org/x/sys/unix"
 
@@ -41,9 +40,6 @@ func (e edit) queue(tx *transaction) {
 	if e.addTable {
 		tx.AddTable(tx.table)
 	}
-	for _, counter := range e.addCounters {
-		tx.AddObj(&nftables.NamedObj{Table: tx.table, Name: counter, Type: nftables.ObjTypeCounter, Obj: &expr.Counter{}})
-	}
 	for _, chain := range e.addChains {
 		tx.addChain(chain)
 	}
@@ -66,9 +62,6 @@ func (e edit) queue(tx *transaction) {
 	}
 	for _, chain := range e.deleteChains {
 		tx.DelChain(tx.chain(chain))
-	}
-	for _, o := range e.deleteObjects {
-		tx.DeleteObject(&nftables.NamedObj{Table: tx.table, Name: o.name, Type: nftables.ObjType(o.kind)})
 	}
 	for _, chain := range e.writeChains {
 		for _, r := range chain.Rules {

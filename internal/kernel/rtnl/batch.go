@@ -3,6 +3,7 @@ package rtnl
 import (
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"sync/atomic"
 
@@ -13,7 +14,7 @@ import (
 // batchSize keeps the refusals of one batch within a default receive buffer.
 const batchSize = 64
 
-// Writes counts the entries that the process has passed to Replace and Delete.
+// Writes counts the entries that the process has asked to replace or delete.
 var Writes atomic.Uint64
 
 // Entry is a Route or a Neighbour.
@@ -30,15 +31,10 @@ func Replace[E Entry](c *Conn, entries []E) (refused map[E]error, err error) {
 	return write(c, entries, false)
 }
 
-// Delete removes entries, in the manner of Replace. One that has gone is no refusal.
-func Delete[E Entry](c *Conn, entries []E) (refused map[E]error, err error) {
-	return write(c, entries, true)
-}
-
 // ReplaceAll is Replace with the first refusal as its error.
 func ReplaceAll[E Entry](c *Conn, entries []E) error { return writeAll(c, entries, false) }
 
-// DeleteAll is Delete with the first refusal as its error.
+// DeleteAll removes entries, in the manner of ReplaceAll. One that has gone is no refusal.
 func DeleteAll[E Entry](c *Conn, entries []E) error { return writeAll(c, entries, true) }
 
 func writeAll[E Entry](c *Conn, entries []E, remove bool) error {
@@ -51,21 +47,12 @@ func writeAll[E Entry](c *Conn, entries []E, remove bool) error {
 }
 
 func write[E Entry](c *Conn, entries []E, remove bool) (map[E]error, error) {
-	flags := netlink.Create | netlink.Replace
-	if remove {
-		flags = 0
-	}
 	refused := map[E]error{}
-	var requests []netlink.Message
-	var bodies []byte
+	var datagram []byte
 	for batch := range slices.Chunk(entries, batchSize) {
-		requests, bodies = requests[:0], bodies[:0]
-		for _, e := range batch {
-			kind, extended := e.encode(bodies, remove)
-			requests, bodies = append(requests, request(kind, flags, extended[len(bodies):])), extended
-		}
+		datagram = appendBatch(datagram[:0], batch, remove)
 		Writes.Add(uint64(len(batch)))
-		err := c.sendBatch(requests, func(i int, reason error) {
+		err := c.sendBatch(datagram, len(batch), func(i int, reason error) {
 			gone := errors.Is(reason, unix.ESRCH) || errors.Is(reason, unix.ENOENT) || IsGone(reason)
 			if !remove || !gone {
 				refused[batch[i]] = reason
@@ -78,27 +65,48 @@ func write[E Entry](c *Conn, entries []E, remove bool) (map[E]error, error) {
 	return refused, nil
 }
 
-// sendBatch sends requests in one datagram. The kernel answers those that it
+// appendBatch appends requests that are numbered from zero. The library would copy each twice.
+func appendBatch[E Entry](b []byte, batch []E, remove bool) []byte {
+	for i, e := range batch {
+		flags := netlink.Request
+		if !remove {
+			flags |= netlink.Create | netlink.Replace
+		}
+		if i == len(batch)-1 {
+			flags |= netlink.Acknowledge
+		}
+		var header [unix.NLMSG_HDRLEN]byte
+		kind, extended := e.encode(append(b, header[:]...), remove)
+		message := extended[len(b):]
+		native.PutUint32(message, uint32(len(message)))
+		native.PutUint16(message[4:], uint16(kind))
+		native.PutUint16(message[6:], uint16(flags))
+		native.PutUint32(message[8:], uint32(i))
+		b = extended
+	}
+	return b
+}
+
+// sendBatch sends what appendBatch made. The kernel answers the requests that it
 // refuses, in order, and the last one in any case.
-func (c *Conn) sendBatch(requests []netlink.Message, refused func(i int, reason error)) error {
-	last := len(requests) - 1
-	requests[last].Header.Flags |= netlink.Acknowledge
-	sent, err := c.socket.SendMessages(requests)
+func (c *Conn) sendBatch(datagram []byte, requests int, refused func(i int, reason error)) error {
+	err := c.withDescriptor(func(fd int) error { return os.NewSyscallError("netlink send", unix.Sendto(fd, datagram, 0, nil)) })
 	if err != nil {
 		return err
 	}
 	for {
-		_, err := c.socket.Receive()
-		if err == nil {
-			return nil
+		m, err := c.reply()
+		if err != nil {
+			return err
 		}
-		sequence, reason := refusal(err)
-		i := slices.IndexFunc(sent, func(m netlink.Message) bool { return m.Header.Sequence == sequence })
-		if reason == nil || i < 0 {
-			return c.discardAfter(err)
+		if m.Header.Seq >= uint32(requests) {
+			return c.discardAfter(errMalformed)
 		}
-		refused(i, reason)
-		if i == last {
+		i := int(m.Header.Seq)
+		if reason := refusal(m); reason != nil {
+			refused(i, reason)
+		}
+		if i == requests-1 {
 			return nil
 		}
 	}

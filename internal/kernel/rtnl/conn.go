@@ -7,19 +7,29 @@
 package rtnl
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
+	"syscall"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/internal/kernel"
 )
+
+// maxDatagram is the most that the kernel puts in one part of a dump.
+const maxDatagram = 32 << 10
+
+var errMalformed = errors.New("truncated or malformed netlink message")
 
 // Conn is a routing socket. It is for one goroutine at a time.
 type Conn struct {
 	socket *netlink.Conn
-	// part holds the part of a dump that is being read.
-	part []byte
+	// datagram holds what was last received.
+	datagram []byte
 }
 
 // Dial opens a socket, which stays in the calling thread's network namespace.
@@ -42,19 +52,20 @@ func request(kind netlink.HeaderType, flags netlink.HeaderFlags, body []byte) ne
 	return netlink.Message{Header: netlink.Header{Type: kind, Flags: netlink.Request | flags}, Data: body}
 }
 
-// ask sends a request that has one reply, and returns that reply's body.
+// ask sends a request that has one reply. The reply's body is valid until c is next used.
 func (c *Conn) ask(kind netlink.HeaderType, flags netlink.HeaderFlags, parts ...[]byte) ([]byte, error) {
-	replies, err := c.socket.Execute(request(kind, flags, slices.Concat(parts...)))
-	if _, reason := refusal(err); reason != nil {
-		return nil, reason
-	}
-	if err == nil && len(replies) != 1 {
-		err = errMalformed
-	}
+	sent, err := c.socket.Send(request(kind, flags, slices.Concat(parts...)))
 	if err != nil {
-		return nil, c.discardAfter(err)
+		return nil, err
 	}
-	return replies[0].Data, nil
+	m, err := c.reply()
+	if err != nil {
+		return nil, err
+	}
+	if m.Header.Seq != sent.Header.Sequence {
+		return nil, c.discardAfter(errMalformed)
+	}
+	return m.Data, refusal(m)
 }
 
 // change sends a request and waits for its acknowledgement.
@@ -63,21 +74,69 @@ func (c *Conn) change(kind netlink.HeaderType, flags netlink.HeaderFlags, parts 
 	return err
 }
 
-// refusal tells which request the kernel refused, and why. The reason is nil if
-// err is a failure of the socket instead.
-func refusal(err error) (sequence uint32, reason error) {
-	op, ok := errors.AsType[*netlink.OpError](err)
-	if !ok {
-		return 0, nil
+// refusal returns the kernel's reason, if m says that it refused a request.
+func refusal(m syscall.NetlinkMessage) error {
+	errno := unix.Errno(-intOf(m.Data))
+	if m.Header.Type != unix.NLMSG_ERROR || errno == 0 {
+		return nil
 	}
-	errno, ok := op.Err.(unix.Errno) //nolint:errorlint // The socket's own errors are the wrapped ones.
-	switch {
-	case !ok:
-		return 0, nil
-	case op.Message == "":
-		return op.Sequence, errno
+	// The number is followed by the whole request, and that by any explanation.
+	requestSize := u32(m.Data[4:])
+	for kind, text := range kernel.Attributes(m.Data[4:], int(requestSize)) {
+		if kind == unix.NLMSGERR_ATTR_MSG {
+			return fmt.Errorf("%w (%s)", errno, unix.ByteSliceToString(text))
+		}
 	}
-	return op.Sequence, fmt.Errorf("%w (%s)", errno, op.Message)
+	return errno
+}
+
+// reply reads a datagram that holds one message.
+func (c *Conn) reply() (syscall.NetlinkMessage, error) {
+	messages, err := c.receive()
+	if err == nil && len(messages) != 1 {
+		err = errMalformed
+	}
+	if err != nil {
+		return syscall.NetlinkMessage{}, c.discardAfter(err)
+	}
+	return messages[0], nil
+}
+
+// receive reads one datagram. The library's Receive takes two system calls for that,
+// and hides a dump's closing message, which may be the only one that tells of a gap.
+//
+// There is nothing to wait for. The kernel has queued each answer by the time that
+// the request, or the read before, returns.
+func (c *Conn) receive() ([]syscall.NetlinkMessage, error) {
+	if c.datagram == nil {
+		c.datagram = make([]byte, maxDatagram)
+	}
+	var size int
+	err := c.withDescriptor(func(fd int) (err error) {
+		size, _, err = unix.Recvfrom(fd, c.datagram, unix.MSG_TRUNC)
+		return os.NewSyscallError("netlink receive", err)
+	})
+	if err != nil {
+		return nil, err
+	}
+	if size > len(c.datagram) {
+		return nil, errMalformed
+	}
+	messages, err := syscall.ParseNetlinkMessage(c.datagram[:size])
+	if err != nil {
+		return nil, errMalformed
+	}
+	return messages, nil
+}
+
+func (c *Conn) withDescriptor(use func(fd int) error) error {
+	raw, err := c.socket.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var useErr error
+	err = raw.Control(func(fd uintptr) { useErr = use(int(fd)) })
+	return cmp.Or(err, useErr)
 }
 
 // discardAfter empties the socket after a failure, and returns that failure. What
@@ -85,7 +144,7 @@ func refusal(err error) (sequence uint32, reason error) {
 // every reply until the socket is empty.
 func (c *Conn) discardAfter(failure error) error {
 	for {
-		_, err := c.readPart()
+		_, err := c.receive()
 		if err != nil && !errors.Is(err, unix.ENOBUFS) && !errors.Is(err, errMalformed) {
 			return failure
 		}

@@ -1,6 +1,7 @@
 package rtnl
 
 import (
+	"cmp"
 	"errors"
 	"runtime"
 	"slices"
@@ -32,10 +33,6 @@ func (c *Conn) DeleteLinkDetached(l Link, slow int) (done func(), err error) {
 		return done, err
 	}
 	defer shared.Close()
-	raw, err := shared.socket.SyscallConn()
-	if err != nil {
-		return done, err
-	}
 	message := request(unix.RTM_DELLINK, netlink.Acknowledge|netlink.Echo, linkHeader(l.Index, 0, 0))
 	message.Header.Length = unix.NLMSG_HDRLEN + unix.SizeofIfInfomsg
 	encoded, err := message.MarshalBinary()
@@ -48,16 +45,17 @@ func (c *Conn) DeleteLinkDetached(l Link, slow int) (done func(), err error) {
 	}
 	done = func() { _ = unix.Close(pair[0]) }
 	var answered bool
-	_ = raw.Control(func(socket uintptr) {
-		started := startChild(int(socket), encoded, pair[1], slow)
+	_ = shared.withDescriptor(func(socket int) error {
+		started := startChild(socket, encoded, pair[1], slow)
 		_ = unix.Close(pair[1])
-		answered = started && awaitAnswer(int(socket), pair[0])
+		answered = started && awaitAnswer(socket, pair[0])
+		return nil
 	})
 	if !answered {
 		return done, c.DeleteLink(l)
 	}
-	_, err = shared.socket.Receive()
-	return done, deleteError(l, err)
+	m, err := shared.reply()
+	return done, deleteError(l, cmp.Or(err, refusal(m)))
 }
 
 // awaitAnswer reports false if child becomes readable first, which means that it died.

@@ -9,6 +9,8 @@ import (
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/internal/kernel"
 )
 
 // scripted stands in for the kernel in a dump. It answers each request with the
@@ -99,14 +101,14 @@ func TestDumpThatIsAlwaysInterruptedSaysSo(t *testing.T) {
 	end := done(netlink.DumpInterrupted, 0)
 	c, s := script(t, [][]byte{linkMessage(1, 0), end}, [][]byte{linkMessage(2, 0), end})
 	links, err := c.AllLinks()
-	if !errors.Is(err, ErrInterrupted) || !slices.Equal(indexes(links), []int{2, 1}) || s.requests != DumpTries {
+	if !errors.Is(err, kernel.ErrInterrupted) || !slices.Equal(indexes(links), []int{2, 1}) || s.requests != kernel.DumpTries {
 		t.Errorf("got %v, %v after %d tries", indexes(links), err, s.requests)
 	}
 }
 
 func TestFewAddressesCannotHaveAGap(t *testing.T) {
 	one := message(unix.RTM_NEWADDR, 0, Address{Prefix: prefix("10.42.1.1/24"), Link: 3}.encode())
-	for count, want := range map[int]error{2: nil, 40: ErrInterrupted} {
+	for count, want := range map[int]error{2: nil, 40: kernel.ErrInterrupted} {
 		c, _ := script(t, [][]byte{slices.Repeat(one, count), done(netlink.DumpInterrupted, 0)})
 		if found, err := c.Addresses(3); !errors.Is(err, want) || err == nil && len(found) != count {
 			t.Errorf("%d addresses: got %d, %v", count, len(found), err)
@@ -131,7 +133,7 @@ func FuzzMessages(f *testing.F) {
 		ParseLink(body)
 		ParseNeighbour(body)
 		ParseNetconf(body)
-		ParseAnyRoute(body)
+		parseAnyRoute(body)
 		ParseAddress(body)
 	})
 }

@@ -286,3 +286,17 @@ func BenchmarkReplace(b *testing.B) {
 		must(b, ReplaceAll(c, routes))
 	}
 }
+
+func TestRefusalHasTheKernelsExplanation(t *testing.T) {
+	kerneltest.Isolate(t)
+	c, err := Dial()
+	must(t, err)
+	defer c.Close()
+	route := Route{Dst: prefix("10.1.0.0/16"), Gateway: addr("192.0.2.1"), Type: unix.RTN_UNICAST}
+	_, alone := c.AddRoute(route)
+	for _, err := range []error{alone, ReplaceAll(c, []Route{route})} {
+		if !errors.Is(err, unix.ENETUNREACH) || !strings.Contains(err.Error(), "(Nexthop has invalid gateway)") {
+			t.Errorf("got %v", err)
+		}
+	}
+}

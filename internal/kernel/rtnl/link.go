@@ -268,7 +268,7 @@ func (c *Conn) Links(kind string) ([]Link, error) {
 	})
 }
 
-// AllLinks returns every link. Beside ErrInterrupted it returns each that it saw, once.
+// AllLinks returns every link. Beside kernel.ErrInterrupted it returns each that it saw, once.
 func (c *Conn) AllLinks() ([]Link, error) {
 	links, err := list(c, query{kind: unix.RTM_GETLINK, body: linkQuery(0, nil)}, ParseLink)
 	if err == nil {

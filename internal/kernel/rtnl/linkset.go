@@ -9,7 +9,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"k3snet.io/k3snet/internal/inet"
-	"k3snet.io/k3snet/internal/kernel"
 )
 
 // Kernel constants that package unix lacks.
@@ -158,9 +157,4 @@ func deleteError(l Link, err error) error {
 		return nil
 	}
 	return fmt.Errorf("delete link %s: %w", l.Name, err)
-}
-
-// LinkItem returns a link as something to remove.
-func (c *Conn) LinkItem(l Link) kernel.Item {
-	return kernel.Item{Name: "link " + l.Name, Remove: func() error { return c.DeleteLink(l) }}
 }

@@ -86,11 +86,11 @@ func ParseRoute(body []byte) (r Route, ok bool) {
 	if len(body) < unix.SizeofRtMsg || body[4] != unix.RT_TABLE_MAIN {
 		return r, false
 	}
-	return ParseAnyRoute(body)
+	return parseAnyRoute(body)
 }
 
-// ParseAnyRoute reads a route message of any table. ok is false for a cached path.
-func ParseAnyRoute(body []byte) (r Route, ok bool) {
+// parseAnyRoute reads a route message of any table. ok is false for a cached path.
+func parseAnyRoute(body []byte) (r Route, ok bool) {
 	r, ok = parseRoute(body)
 	if r.Type != unix.RTN_UNICAST {
 		r.Link = 0 // IPv6 reports the loopback device
@@ -165,7 +165,7 @@ func (c *Conn) Routes(keep func(Route) bool) ([]Route, error) { return c.routes(
 
 // AllRoutes is Routes for all tables.
 func (c *Conn) AllRoutes(keep func(Route) bool) ([]Route, error) {
-	return c.routes(ParseAnyRoute, keep)
+	return c.routes(parseAnyRoute, keep)
 }
 
 func (c *Conn) routes(parse func([]byte) (Route, bool), keep func(Route) bool) ([]Route, error) {

@@ -65,12 +65,11 @@ type filters struct {
 
 func (ours Programs) filters(index int) (filters, error) {
 	var found filters
-	dev := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: index}}
 	for parent, foreign := range map[uint32]*bool{
 		netlink.HANDLE_MIN_INGRESS: &found.foreignIngress,
 		netlink.HANDLE_MIN_EGRESS:  &found.foreignEgress,
 	} {
-		list, err := retry(func() ([]netlink.Filter, error) { return netlink.FilterList(dev, parent) })
+		list, err := listFilters(index, parent)
 		if err != nil {
 			return found, fmt.Errorf("listing tc filters: %w", err)
 		}
@@ -165,12 +164,4 @@ func (ours Programs) Controls() (map[int]Control, error) {
 		controls[index] = c
 	}
 	return controls, nil
-}
-
-func listQdiscs() ([]netlink.Qdisc, error) {
-	qdiscs, err := retry(func() ([]netlink.Qdisc, error) { return netlink.QdiscList(nil) })
-	if err != nil {
-		return nil, fmt.Errorf("listing qdiscs: %w", err)
-	}
-	return qdiscs, nil
 }

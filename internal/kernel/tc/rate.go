@@ -10,6 +10,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"k3snet.io/k3snet/internal/kernel"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
 )
 
@@ -40,9 +41,9 @@ func Limit(l rtnl.Link, b Bucket) error {
 
 // Rates returns the rate of each link that has a Bucket, by index.
 func Rates() (map[int]uint64, error) {
-	qdiscs, err := retry(func() ([]netlink.Qdisc, error) { return netlink.QdiscList(nil) })
+	qdiscs, err := listQdiscs()
 	if err != nil {
-		return nil, fmt.Errorf("list queueing disciplines: %w", err)
+		return nil, err
 	}
 	rates := map[int]uint64{}
 	for _, q := range qdiscs {
@@ -68,21 +69,33 @@ func Redirect(from, to int) error {
 
 // Redirects reports whether what Redirect does is in place.
 func Redirects(from, to int) bool {
-	link := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: from}}
-	filters, _ := retry(func() ([]netlink.Filter, error) { return netlink.FilterList(link, netlink.HANDLE_MIN_INGRESS) })
+	filters, _ := listFilters(from, netlink.HANDLE_MIN_INGRESS)
 	return slices.ContainsFunc(filters, func(f netlink.Filter) bool {
 		u32, ok := f.(*netlink.U32)
 		return ok && u32.RedirIndex == to
 	})
 }
 
-// retry gives a dump of vishvananda/netlink the rule that rtnl has for its own.
-func retry[T any](dump func() (T, error)) (result T, err error) {
-	for range rtnl.DumpTries {
-		result, err = dump()
-		if !errors.Is(err, netlink.ErrDumpInterrupted) {
-			return result, err
+// retry has kernel.Retry repeat a dump of vishvananda/netlink.
+func retry[T any](dump func() (T, error)) (T, error) {
+	return kernel.Retry(func() (T, error) {
+		result, err := dump()
+		if errors.Is(err, netlink.ErrDumpInterrupted) {
+			err = kernel.ErrInterrupted
 		}
+		return result, err
+	})
+}
+
+func listQdiscs() ([]netlink.Qdisc, error) {
+	qdiscs, err := retry(func() ([]netlink.Qdisc, error) { return netlink.QdiscList(nil) })
+	if err != nil {
+		return nil, fmt.Errorf("listing qdiscs: %w", err)
 	}
-	return result, rtnl.ErrInterrupted
+	return qdiscs, nil
+}
+
+func listFilters(index int, parent uint32) ([]netlink.Filter, error) {
+	link := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: index}}
+	return retry(func() ([]netlink.Filter, error) { return netlink.FilterList(link, parent) })
 }

@@ -117,8 +117,8 @@ func (t Tool) MayHave(c *nft.Conn, table, chain string) bool {
 	if t.Flavour == Legacy {
 		return slices.Contains(LegacyTables(t.Family), table)
 	}
-	_, exists, _ := c.Chain(NFTTable(t.Family, table), chain)
-	return exists
+	_, exists, err := c.Chain(NFTTable(t.Family, table), chain)
+	return exists || err != nil
 }
 
 // Choose picks the flavour that the host's other rules are in, so that the order

@@ -10,6 +10,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/kernel/kerneltest"
 	"k3snet.io/k3snet/internal/kernel/nft"
@@ -141,5 +143,20 @@ func TestPlainNamesAndStuckPrograms(t *testing.T) {
 	}()
 	if err := (Tool{Legacy, inet.IPv4}).Restore(ctx, Script{"filter": nil}); !errors.Is(err, context.Canceled) {
 		t.Errorf("a stuck program gave %v", err)
+	}
+}
+
+func TestChainThatCannotBeReadMayExist(t *testing.T) {
+	kerneltest.Isolate(t)
+	c, tool := &nft.Conn{}, Tool{NFT, inet.IPv4}
+	defer c.Close()
+	if tool.MayHave(c, "nat", "OURS") {
+		t.Error("an empty namespace may have the chain")
+	}
+	// Only the test's own thread loses its rights, and it ends with the test.
+	var none [2]unix.CapUserData
+	must(t, unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &none[0]))
+	if !tool.MayHave(c, "nat", "OURS") {
+		t.Error("a refused question counts as a missing chain")
 	}
 }

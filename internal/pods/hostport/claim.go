@@ -1,7 +1,6 @@
 package hostport
 
 import (
-	"encoding/json"
 	"fmt"
 	"strconv"
 	"strings"
@@ -16,7 +15,6 @@ const (
 	appliedFile = layout.RunDir + "/hostports.json"
 	lockFile    = layout.RunDir + "/hostports.lock"
 	version     = 1
-	maxFile     = 8 << 20
 )
 
 // A claim is the file with one pod's host ports. Its name gives the lowest and
@@ -61,11 +59,12 @@ func listClaims() ([]claim, error) {
 // read returns nil if the claim is damaged.
 func (c claim) read() []Entry {
 	var file claimFile
-	if data, err := files.Read(c.path(), maxFile); err != nil || json.Unmarshal(data, &file) != nil || file.Version != version {
+	if !files.ReadJSON(c.path(), &file) || file.Version != version {
 		return nil
 	}
 	for i := range file.Entries {
-		if file.Entries[i].Owner = c.owner; !file.Entries[i].valid() {
+		file.Entries[i].Owner = c.owner
+		if !file.Entries[i].valid() {
 			return nil
 		}
 	}
@@ -73,15 +72,7 @@ func (c claim) read() []Entry {
 }
 
 func writeClaim(entries []Entry) error {
-	return writeJSON(claimOf(entries).path(), claimFile{version, entries})
-}
-
-func writeJSON(path string, v any) error {
-	data, err := json.Marshal(v)
-	if err != nil {
-		return err
-	}
-	return files.Write(path, data, 0o600)
+	return files.WriteJSON(claimOf(entries).path(), claimFile{version, entries})
 }
 
 // Recorded returns every pod's recorded host ports, by the name of its veth.

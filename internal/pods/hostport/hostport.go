@@ -201,7 +201,7 @@ func (t Table) Owned(ctx context.Context) (items []kernel.Item, err error) {
 	if !known {
 		a = guessed
 	}
-	items = append(items, kernel.Item{Remove: func() error { return t.lowerLocalnet(a) }})
+	items = []kernel.Item{{Remove: func() error { return t.lowerLocalnet(a) }}}
 	for _, name := range guessed.Backends {
 		rules, failed := all[name].owned()
 		err = errors.Join(err, failed)
@@ -233,7 +233,7 @@ func (t Table) Missing(ctx context.Context, entries []Entry) ([]Entry, error) {
 	if err != nil {
 		return nil, err
 	}
-	if missing := without(entries, inKernel); len(missing) > 0 {
+	if missing, _ := kernel.Difference(inKernel, entries); len(missing) > 0 {
 		return missing, nil
 	}
 	if ok, err := b.holds(a, inKernel); !ok {

@@ -116,7 +116,7 @@ func (b *iptablesBackend) tool(f inet.Family) xt.Tool { return xt.Tool{Flavour: 
 
 // save returns our chains with their rules, and the jumps to them.
 func (b *iptablesBackend) save(f inet.Family) ([]xt.Line, error) {
-	if f == inet.IPv6 && b.flavour == xt.Legacy && !hasLegacyNAT(f) {
+	if f == inet.IPv6 && b.flavour == xt.Legacy && !slices.Contains(xt.LegacyTables(f), "nat") {
 		return nil, nil
 	}
 	lines, err := b.tool(f).Save(b.ctx)
@@ -129,8 +129,6 @@ func (b *iptablesBackend) save(f inet.Family) ([]xt.Line, error) {
 		return !isOurChain(l.Chain) && !jumpsToOurs
 	}), err
 }
-
-func hasLegacyNAT(f inet.Family) bool { return slices.Contains(xt.LegacyTables(f), "nat") }
 
 func (b *iptablesBackend) read() (map[inet.Family][]xt.Line, error) {
 	if b.saved != nil {

@@ -191,7 +191,7 @@ func (b nftBackend) holds(a applied, entries []Entry) (bool, error) {
 	}
 	have, err := b.elements()
 	return err == nil && !slices.ContainsFunc(sets(entries), func(want nft.Set) bool {
-		missing, extra := nft.Difference(have[want.Name], want.Elements)
+		missing, extra := kernel.Difference(have[want.Name], want.Elements)
 		return len(missing)+len(extra) > 0
 	}), err
 }

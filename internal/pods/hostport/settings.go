@@ -1,7 +1,6 @@
 package hostport
 
 import (
-	"encoding/json"
 	"net/netip"
 	"slices"
 
@@ -30,8 +29,7 @@ type applied struct {
 }
 
 func readApplied() (a applied, ok bool) {
-	data, err := files.Read(appliedFile, maxFile)
-	if err != nil || json.Unmarshal(data, &a) != nil {
+	if !files.ReadJSON(appliedFile, &a) {
 		return applied{}, false
 	}
 	a.Backends = slices.DeleteFunc(a.Backends, func(name string) bool {

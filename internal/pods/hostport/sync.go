@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 
+	"k3snet.io/k3snet/internal/kernel"
 	"k3snet.io/k3snet/internal/kernel/files"
 	"k3snet.io/k3snet/internal/kernel/sysctl"
 	"k3snet.io/k3snet/internal/kernel/xt"
@@ -85,7 +86,7 @@ func (t Table) sync(ctx context.Context, s Settings, added []Entry) (changed boo
 	var errs []error
 	if !known || !now.equal(old) {
 		// A full disk must not keep the rules of running pods from coming back.
-		errs = append(errs, writeJSON(appliedFile, now))
+		errs = append(errs, files.WriteJSON(appliedFile, now))
 	}
 	if old.Loopback && !s.Loopback {
 		errs = append(errs, t.lowerLocalnet(old))
@@ -95,7 +96,8 @@ func (t Table) sync(ctx context.Context, s Settings, added []Entry) (changed boo
 		return changed, err
 	}
 	if written {
-		errs = append(errs, t.claimFlows(entries), t.releaseFlows(without(inKernel, entries)))
+		_, removed := kernel.Difference(inKernel, entries)
+		errs = append(errs, t.claimFlows(entries), t.releaseFlows(removed))
 	}
 	finished, err := all.finish(now)
 	return changed || written || finished, errors.Join(append(errs, err)...)
@@ -114,7 +116,7 @@ func (all backends) finish(a applied) (changed bool, err error) {
 	left, cleared, failed := all.clear(earlier)
 	if len(left) < len(earlier) {
 		a.Backends = append([]string{a.Backends[0]}, left...)
-		err = errors.Join(err, writeJSON(appliedFile, a))
+		err = errors.Join(err, files.WriteJSON(appliedFile, a))
 	}
 	return changed || cleared, errors.Join(err, failed)
 }
@@ -163,12 +165,4 @@ func (t Table) gather(inKernel, added []Entry) (entries []Entry, changed bool, e
 		}
 	}
 	return append(entries, added...), changed, nil
-}
-
-func without(entries, others []Entry) []Entry {
-	set := make(map[Entry]bool, len(others))
-	for _, e := range others {
-		set[e] = true
-	}
-	return slices.DeleteFunc(slices.Clone(entries), func(e Entry) bool { return set[e] })
 }

@@ -87,22 +87,16 @@ func ensureIFB(c *rtnl.Conn, name string, mtu int) (rtnl.Link, error) {
 	return ifb, c.SetLink(ifb, rtnl.Up(true))
 }
 
-// Rates holds the rate, in bytes a second, of each link that has one, by index.
-type Rates map[int]uint64
-
-// ReadRates reads the rates of all links.
-func ReadRates() (Rates, error) { return tc.Rates() }
-
-// Fault says how a pod's shaping differs from l. It is empty if it does not.
-func (r Rates) Fault(c *rtnl.Conn, port rtnl.Link, ifbName string, l Limits) string {
-	if l.ToPod.Rate > 0 && r[port.Index] != l.ToPod.Rate/8 {
+// Fault says how a pod's shaping differs from l, given tc.Rates. It is empty if it does not.
+func (l Limits) Fault(c *rtnl.Conn, rates map[int]uint64, port rtnl.Link, ifbName string) string {
+	if l.ToPod.Rate > 0 && rates[port.Index] != l.ToPod.Rate/8 {
 		return fmt.Sprintf("%s does not limit ingress bandwidth to %d bit/s", port.Name, l.ToPod.Rate)
 	}
 	if l.FromPod.Rate == 0 {
 		return ""
 	}
 	ifb, err := c.LinkByName(ifbName)
-	if err != nil || !ifb.Up || r[ifb.Index] != l.FromPod.Rate/8 {
+	if err != nil || !ifb.Up || rates[ifb.Index] != l.FromPod.Rate/8 {
 		return fmt.Sprintf("%s does not limit egress bandwidth to %d bit/s", ifbName, l.FromPod.Rate)
 	}
 	if !tc.Redirects(port.Index, ifb.Index) {

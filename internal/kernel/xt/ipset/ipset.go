@@ -65,7 +65,7 @@ func Ensure(s Set) (change Change, err error) {
 	if err != nil || s.Timeout != 0 {
 		return change, err
 	}
-	change.Added, change.Removed = Difference(have, slices.Compact(slices.SortedFunc(slices.Values(s.Members), netip.Prefix.Compare)))
+	change.Added, change.Removed = kernel.Difference(have, slices.SortedFunc(slices.Values(s.Members), netip.Prefix.Compare))
 	return change, Update(s.Name, change.Added, change.Removed)
 }
 
@@ -81,21 +81,6 @@ func create(s Set) error {
 		return fmt.Errorf("creating ipset %s: %w", s.Name, err)
 	}
 	return nil
-}
-
-// Difference returns what turns one sorted list into another.
-func Difference(have, want []netip.Prefix) (added, removed []netip.Prefix) {
-	for len(have) > 0 && len(want) > 0 {
-		switch order := have[0].Compare(want[0]); {
-		case order < 0:
-			removed, have = append(removed, have[0]), have[1:]
-		case order > 0:
-			added, want = append(added, want[0]), want[1:]
-		default:
-			have, want = have[1:], want[1:]
-		}
-	}
-	return append(added, want...), append(removed, have...)
 }
 
 // Update adds and then removes members, one by one and without reading the set.
