@@ -17,6 +17,9 @@ const (
 // Network is the CNI network's name. It is flannel's, so that its leases stay in force.
 const Network = "cbr0"
 
+// Bridge is the default name of the pods' bridge. It too is flannel's.
+const Bridge = "cni0"
+
 // RouteProtocol marks the routes that k3snet owns.
 const RouteProtocol = 107
 

@@ -14,7 +14,6 @@ import (
 )
 
 const (
-	defaultBridge = "cni0"
 	// nodeLeases holds the leases of the node's own podCIDRs, whatever the
 	// conflist calls the network: two directories would give an address twice.
 	nodeLeases = ipam.Dir(layout.LeaseRoot + "/" + layout.Network)
@@ -113,7 +112,7 @@ func (n Network) Validate() error {
 
 // resolve checks the settings and returns what they ask for. The bridge's name is set in any case.
 func (n Network) resolve() (bridge.Config, []ipam.Range, error) {
-	cfg := bridge.Config{Name: cmp.Or(n.Bridge, defaultBridge), MTU: cmp.Or(n.MTU, 1500), BigTCP: n.BigTCP}
+	cfg := bridge.Config{Name: cmp.Or(n.Bridge, layout.Bridge), MTU: cmp.Or(n.MTU, 1500), BigTCP: n.BigTCP}
 	if !isBridgeName(cfg.Name) {
 		return cfg, nil, invalidf("bridge %.40q is not a link name: use at most 15 letters, digits, '-', '_' and '.'", cfg.Name)
 	}

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"k3snet.io/k3snet/internal/document"
+	"k3snet.io/k3snet/internal/flannel"
 )
 
 // A flagDef is a flag: an option's own, or one that is translated to options.
@@ -66,7 +67,7 @@ const (
 )
 
 // flannelNetConf is where flannel's DaemonSet mounts its ConfigMap.
-var flannelNetConf = "/etc/kube-flannel/net-conf.json"
+var flannelNetConf = flannel.NetConfFile
 
 // flanneldFlags are those of flanneld's that are no option's own flag.
 var flanneldFlags = []flagDef{

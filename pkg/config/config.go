@@ -5,6 +5,9 @@ package config
 import (
 	"net/netip"
 	"time"
+
+	"k3snet.io/k3snet/internal/flannel"
+	"k3snet.io/k3snet/internal/layout"
 )
 
 // Config is everything that the daemon can be told. Start from Default.
@@ -232,7 +235,7 @@ func Default() Config {
 		Mode:        ModeK3snet,
 		Backend:     BackendVXLAN,
 		Families:    PerFamily{IPv4: true, IPv6: true},
-		Bridge:      "cni0",
+		Bridge:      layout.Bridge,
 		HairpinMode: "hairpin-veth",
 		VXLAN:       VXLAN{VNI: 1, Port: 8472, PeerFilter: true, ChecksumOffload: true},
 		WireGuard: WireGuard{
@@ -241,15 +244,15 @@ func Default() Config {
 			Mode:       WireGuardSeparate,
 			Encryption: EncryptionRequired,
 			Keepalive:  25 * time.Second,
-			KeyFile:    "/var/lib/k3snet/wireguard.key",
+			KeyFile:    layout.StateDir + "/wireguard.key",
 		},
 		Masquerade:            Masquerade{PerFamily: PerFamily{IPv4: true}, RandomPorts: RandomPortsTCP},
 		Firewall:              Firewall{Mode: FirewallAuto, AcceptForward: true},
 		HostPorts:             HostPorts{Primary: true},
 		CNI:                   CNI{BinDir: "/opt/cni/bin", ConfDir: "/etc/cni/net.d"},
-		AnnotationPrefix:      "flannel.alpha.coreos.com/",
+		AnnotationPrefix:      flannel.AnnotationPrefix,
 		SetNetworkUnavailable: true,
-		SubnetFile:            "/run/flannel/subnet.env",
+		SubnetFile:            flannel.SubnetFile,
 		Health:                loopback(),
 		Metrics:               loopback(),
 	}

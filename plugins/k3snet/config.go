@@ -14,6 +14,7 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
+	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/pkg/podnet"
 )
 
@@ -149,7 +150,7 @@ func (cfg config) network(wait time.Duration) (podnet.Network, error) {
 		}
 		reason := cmp.Or(node.Reason, "it has not said why")
 		if errors.Is(err, fs.ErrNotExist) {
-			reason = "it has not run since the node started (there is no /run/k3snet/node.json); " +
+			reason = "it has not run since the node started (there is no " + layout.NodeFile + "); " +
 				"look at its log, or give the plugin podCIDRs to do without it"
 		} else if err != nil {
 			reason = err.Error()
@@ -164,7 +165,7 @@ func (cfg config) standalone() (podnet.Network, error) {
 	n := cfg.Network
 	node, err := podnet.ReadNode()
 	// A bridge has one gateway and one mode, and the daemon would put its own back.
-	if err == nil && node.Bridge == cmp.Or(n.Bridge, "cni0") && len(node.PodCIDRs) > 0 {
+	if err == nil && node.Bridge == cmp.Or(n.Bridge, layout.Bridge) && len(node.PodCIDRs) > 0 {
 		if !cfg.hasRanges(node.PodCIDRs) {
 			return n, failf(types.ErrInvalidNetworkConfig,
 				"k3snet-daemon uses the bridge %s for %v: give this network a \"bridge\" of its own", node.Bridge, node.PodCIDRs)
@@ -206,7 +207,7 @@ func (cfg config) merge(node podnet.Node) (podnet.Network, error) {
 	}
 	if cfg.DataDir != "" {
 		return n, failf(types.ErrInvalidNetworkConfig,
-			"dataDir needs podCIDRs: the leases of the daemon's ranges are always in /var/lib/cni/networks/cbr0")
+			"dataDir needs podCIDRs: the leases of the daemon's ranges are always in %s/%s", layout.LeaseRoot, layout.Network)
 	}
 	return n, cfg.agrees(n.Node)
 }

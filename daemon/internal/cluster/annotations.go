@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/internal/flannel"
 	"k3snet.io/k3snet/internal/inet"
 )
 
@@ -29,19 +30,6 @@ const (
 	maxAnnotation = 4096
 )
 
-// flannel's annotation names, after the prefix and by family.
-var (
-	publicKeys     = [2]string{"public-ip", "public-ipv6"}
-	dataKeys       = [2]string{"backend-data", "backend-v6-data"}
-	overwriteKeys  = [2]string{"public-ip-overwrite", "public-ipv6-overwrite"}
-	nodePublicKeys = [2]string{"node-public-ip", "node-public-ipv6"}
-)
-
-const (
-	managerKey = "kube-subnet-manager"
-	backendKey = "backend-type"
-)
-
 // flannelPaths maps flannel's backend types; alloc publishes an empty one.
 var flannelPaths = map[string][]plan.Path{
 	"vxlan": {plan.VXLAN}, "host-gw": {plan.Direct}, "wireguard": {plan.WireGuard}, "": {plan.External},
@@ -50,9 +38,9 @@ var flannelPaths = map[string][]plan.Path{
 // AnnotationKeys lists every annotation that the daemon writes.
 func AnnotationKeys(prefix string) []string {
 	return []string{
-		prefix + managerKey, prefix + backendKey,
-		prefix + publicKeys[inet.IPv4], prefix + publicKeys[inet.IPv6],
-		prefix + dataKeys[inet.IPv4], prefix + dataKeys[inet.IPv6],
+		prefix + flannel.ManagerKey, prefix + flannel.BackendKey,
+		prefix + flannel.PublicIPKeys[inet.IPv4], prefix + flannel.PublicIPKeys[inet.IPv6],
+		prefix + flannel.BackendDataKeys[inet.IPv4], prefix + flannel.BackendDataKeys[inet.IPv6],
 		NodeAnnotation,
 	}
 }
@@ -79,7 +67,7 @@ type nodeAnnotation struct {
 
 // offerAnnotations renders o. Those of AnnotationKeys that it lacks must not exist.
 func offerAnnotations(o *plan.Offer, prefix string) map[string]string {
-	out := map[string]string{prefix + managerKey: "true", prefix + backendKey: o.BackendType}
+	out := map[string]string{prefix + flannel.ManagerKey: "true", prefix + flannel.BackendKey: o.BackendType}
 	ours := nodeAnnotation{
 		Version: 1, BackendType: o.BackendType, Paths: o.Paths, Addresses: o.Local.List(),
 		OnLink: o.OnLink, MTU: o.MTU, PodCIDRs: o.PodCIDRs, VNI: o.VNI, VXLANPort: o.VXLANPort,
@@ -100,8 +88,8 @@ func offerAnnotations(o *plan.Offer, prefix string) map[string]string {
 		case "wireguard":
 			data = fmt.Sprintf(`{"PublicKey":"%s","Port":%d}`, o.WireGuardKey, o.WireGuardPorts[f])
 		}
-		out[prefix+publicKeys[f]] = o.Public[f].String()
-		out[prefix+dataKeys[f]] = data
+		out[prefix+flannel.PublicIPKeys[f]] = o.Public[f].String()
+		out[prefix+flannel.BackendDataKeys[f]] = data
 	}
 	text, _ := json.Marshal(ours) // plain data cannot fail
 	out[NodeAnnotation] = string(text)
@@ -110,7 +98,7 @@ func offerAnnotations(o *plan.Offer, prefix string) map[string]string {
 
 // parseOffer returns nil if the Node has published nothing.
 func parseOffer(annotations map[string]string, prefix string) (*plan.Offer, error) {
-	if annotations[prefix+managerKey] != "true" {
+	if annotations[prefix+flannel.ManagerKey] != "true" {
 		return nil, nil
 	}
 	for _, key := range AnnotationKeys(prefix) {
@@ -118,19 +106,19 @@ func parseOffer(annotations map[string]string, prefix string) (*plan.Offer, erro
 			return nil, fmt.Errorf("annotation %s is over %d bytes", key, maxAnnotation)
 		}
 	}
-	o := &plan.Offer{BackendType: annotations[prefix+backendKey], Flannel: true}
+	o := &plan.Offer{BackendType: annotations[prefix+flannel.BackendKey], Flannel: true}
 	o.Paths = flannelPaths[o.BackendType]
 	for _, f := range inet.Families {
 		var err error
-		o.Public[f], err = parseAddress(annotations[prefix+publicKeys[f]], f)
+		o.Public[f], err = parseAddress(annotations[prefix+flannel.PublicIPKeys[f]], f)
 		if err != nil {
-			return nil, fmt.Errorf("annotation %s: %w", prefix+publicKeys[f], err)
+			return nil, fmt.Errorf("annotation %s: %w", prefix+flannel.PublicIPKeys[f], err)
 		}
 		if !o.Public[f].IsValid() {
 			continue
 		}
-		if err := readBackendData(o, annotations[prefix+dataKeys[f]], f); err != nil {
-			return nil, fmt.Errorf("annotation %s: %w", prefix+dataKeys[f], err)
+		if err := readBackendData(o, annotations[prefix+flannel.BackendDataKeys[f]], f); err != nil {
+			return nil, fmt.Errorf("annotation %s: %w", prefix+flannel.BackendDataKeys[f], err)
 		}
 	}
 	o.Local = o.Public
@@ -141,9 +129,9 @@ func parseOffer(annotations map[string]string, prefix string) (*plan.Offer, erro
 	}
 	switch {
 	case len(o.Paths) == 0:
-		return nil, fmt.Errorf("annotation %s: k3snet has no backend %.40q", prefix+backendKey, o.BackendType)
+		return nil, fmt.Errorf("annotation %s: k3snet has no backend %.40q", prefix+flannel.BackendKey, o.BackendType)
 	case o.Public == inet.Pair{}:
-		return nil, fmt.Errorf("annotation %s is missing", prefix+publicKeys[inet.IPv4])
+		return nil, fmt.Errorf("annotation %s is missing", prefix+flannel.PublicIPKeys[inet.IPv4])
 	}
 	return o, nil
 }
@@ -218,8 +206,8 @@ func readOperator(own *plan.Own, prefix string) {
 			}
 		}
 	}
-	read(nodePublicKeys, &own.Public)
-	read(overwriteKeys, &own.Overwrite)
+	read(flannel.NodePublicIPKeys, &own.Public)
+	read(flannel.OverwriteKeys, &own.Overwrite)
 }
 
 // parseAddress reads flannel's two spellings of "none" as the zero Addr.

@@ -8,6 +8,7 @@ import (
 
 	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/internal/flannel"
 	"k3snet.io/k3snet/internal/inet"
 )
 
@@ -31,19 +32,19 @@ func Publish(self *plan.Node, offer *plan.Offer, prefix string, available bool) 
 	// flannel reads a dual-stack peer again only if both families' text
 	// changed in one update, so the other family gets a harmless difference.
 	changed := func(f inet.Family) bool {
-		return p.annotations[prefix+publicKeys[f]] != nil || p.annotations[prefix+dataKeys[f]] != nil
+		return p.annotations[prefix+flannel.PublicIPKeys[f]] != nil || p.annotations[prefix+flannel.BackendDataKeys[f]] != nil
 	}
 	for _, f := range inet.Families {
-		have, published := self.Own.Annotations[prefix+dataKeys[f]]
+		have, published := self.Own.Annotations[prefix+flannel.BackendDataKeys[f]]
 		onlyOtherChanged := !changed(f) && changed(f.Other())
 		if published && offer.Public[f].IsValid() && onlyOtherChanged {
-			p.annotations[prefix+dataKeys[f]] = new(toggleSpace(have))
+			p.annotations[prefix+flannel.BackendDataKeys[f]] = new(toggleSpace(have))
 		}
 	}
 	// A cloud's route controller writes the condition too, and must not be
 	// fought. Where the network does the routing, it knows best.
 	own := self.Own
-	saysUp := own.Unavailable == "False" && own.Reason != "FlannelIsUp"
+	saysUp := own.Unavailable == "False" && own.Reason != flannel.ReadyReason
 	cloudDecides := own.Reason == "NoRouteCreated" && offer.Paths[0] == plan.External
 	if available && !saysUp && !cloudDecides {
 		now := time.Now().UTC().Format(time.RFC3339)
@@ -101,7 +102,8 @@ func annotationChanges(self *plan.Node, want map[string]string, prefix string) m
 	for _, key := range AnnotationKeys(prefix) {
 		have, has := self.Own.Annotations[key]
 		value, wanted := want[key]
-		spaced := (key == prefix+dataKeys[inet.IPv4] || key == prefix+dataKeys[inet.IPv6]) && have == toggleSpace(value)
+		isData := key == prefix+flannel.BackendDataKeys[inet.IPv4] || key == prefix+flannel.BackendDataKeys[inet.IPv6]
+		spaced := isData && have == toggleSpace(value)
 		switch {
 		case wanted && (!has || have != value && !spaced):
 			changes[key] = &value

@@ -7,8 +7,8 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
-	"strings"
 
+	"k3snet.io/k3snet/internal/flannel"
 	"k3snet.io/k3snet/internal/inet"
 )
 
@@ -85,5 +85,5 @@ func IsStandIn(a netip.Addr) bool { return standIns.Contains(a) }
 
 // CarriesPods tells, by name and alias, the links that can never be the uplink.
 func CarriesPods(bridge, name, alias string) bool {
-	return name == bridge || IsTunnel(name) || IsTunnel(alias) || strings.HasPrefix(name, "flannel")
+	return name == bridge || IsTunnel(name) || IsTunnel(alias) || flannel.IsDevice(name)
 }

@@ -15,6 +15,8 @@ import (
 
 	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/takeover"
+	"k3snet.io/k3snet/internal/flannel"
+	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/pkg/config"
 )
 
@@ -126,7 +128,7 @@ func (m *migration) derive(ctx context.Context) (*settings, error) {
 	for _, setting := range left {
 		s.notes = append(s.notes, fmt.Sprintf("flannel's %s differs from pod to pod and is not carried over.", setting))
 	}
-	confPath := "/etc/kube-flannel/net-conf.json"
+	confPath := flannel.NetConfFile
 	for _, setting := range slices.Concat(environ, args) {
 		switch key, value, given := strings.Cut(setting, "="); key {
 		case "FLANNELD_NET_CONFIG_PATH":
@@ -225,20 +227,20 @@ func (s *settings) readConflist(text string) {
 		refuse("is not a list of plugins")
 		return
 	}
-	if list.Name != "cbr0" {
+	if list.Name != layout.Network {
 		refuse("names the network %q; k3snet finds running pods' addresses only under cbr0", list.Name)
 	}
 	for _, p := range list.Plugins {
 		d := p.Delegate
 		switch {
 		case p.Type == "portmap", p.Type == "bandwidth":
-		case p.Type != "flannel":
+		case p.Type != flannel.Plugin:
 			refuse("chains the plugin %q, which k3snet's conflist lacks; move the nodes by hand, with your own conflist in cni.confFile", p.Type)
-		case cmp.Or(d.Type, "bridge") != "bridge", p.DataDir != "" && path.Clean(p.DataDir) != "/var/lib/cni/flannel",
+		case cmp.Or(d.Type, "bridge") != "bridge", p.DataDir != "" && path.Clean(p.DataDir) != flannel.StateDir,
 			p.IPAM["dataDir"] != nil, p.IPAM["type"] != nil && p.IPAM["type"] != "host-local":
 			refuse("has its own delegate, ipam or dataDir; k3snet adopts only pods of bridge and host-local, in their usual directories")
 		default:
-			s.flannel.Bridge, s.flannel.MTU = cmp.Or(d.Bridge, "cni0"), d.MTU
+			s.flannel.Bridge, s.flannel.MTU = cmp.Or(d.Bridge, layout.Bridge), d.MTU
 			s.flannel.HairpinMode = "none"
 			if d.HairpinMode {
 				s.flannel.HairpinMode = "hairpin-veth"
@@ -313,10 +315,10 @@ func wireDifferences(ours, flannel config.Config) (fixes []string) {
 // k3snet prefers the InternalIP.
 func addressPins(n kube.NodeObject, c config.Config) map[string]string {
 	pins := map[string]string{}
-	for _, key := range []string{"public-ip", "public-ipv6"} {
-		pin := c.AnnotationPrefix + "node-" + key
+	for f, key := range flannel.PublicIPKeys {
+		pin := c.AnnotationPrefix + flannel.NodePublicIPKeys[f]
 		public, err := netip.ParseAddr(n.Annotations[c.AnnotationPrefix+key])
-		chosenByOperator := selects(c.Node) || n.Annotations[pin] != "" || n.Annotations[c.AnnotationPrefix+key+"-overwrite"] != ""
+		chosenByOperator := selects(c.Node) || n.Annotations[pin] != "" || n.Annotations[c.AnnotationPrefix+flannel.OverwriteKeys[f]] != ""
 		if err != nil || public.IsUnspecified() || chosenByOperator {
 			continue
 		}
