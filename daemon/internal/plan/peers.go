@@ -73,6 +73,9 @@ func (v *viewpoint) draft(n *Node) *Peer {
 	}
 	// Some kubelets report the bridge's address among the node's.
 	peer.Ranges, peer.Addresses = ranges, outside(ranges, n.Addresses())
+	if slices.Equal(peer.Addresses, n.Internal) {
+		peer.Addresses = n.Internal // the usual case, which so takes no memory
+	}
 	switch {
 	case len(v.offer.Paths) == 0: // with no uplink, only its claims matter
 	case n.Junk != "":

@@ -79,9 +79,9 @@ func isFlannels(rt rtnl.Route, n *plan.Network) bool {
 // by being more specific, or by a lower metric.
 func (r *Routes) shadowTest() func(rtnl.Route) bool {
 	var lengths []int
-	for key, w := range r.routes.entries {
-		if w.entry.Link != 0 && !slices.Contains(lengths, key.dst.Bits()) {
-			lengths = append(lengths, key.dst.Bits())
+	for _, w := range r.routes.entries {
+		if w.entry.Link != 0 && !slices.Contains(lengths, w.entry.Dst.Bits()) {
+			lengths = append(lengths, w.entry.Dst.Bits())
 		}
 	}
 	return func(rt rtnl.Route) bool {
@@ -90,9 +90,9 @@ func (r *Routes) shadowTest() func(rtnl.Route) bool {
 			if err != nil || bits > rt.Dst.Bits() {
 				return false
 			}
-			ours := routeKey{dst, plan.Metric(dst)}
-			_, planned := r.routes.entries[ours]
-			return planned && (rt.Dst != dst || rt.Metric < ours.metric)
+			ours := rtnl.Route{Dst: dst, Metric: plan.Metric(dst)}
+			_, planned := r.routes.entries[routeSlot(ours)]
+			return planned && (rt.Dst != dst || rt.Metric < ours.Metric)
 		})
 	}
 }

@@ -1,19 +1,28 @@
 package routing
 
 import (
+	"hash/maphash"
 	"maps"
 	"slices"
 )
 
 // ledger holds the wanted entries of one kernel table, keyed as the kernel keys
 // them, and how they have changed since they were last written.
-type ledger[K, E comparable] struct {
-	key     func(E) K
-	entries map[K]wanted[E]
+type ledger[E comparable] struct {
+	key     func(E) slot
+	entries map[slot]wanted[E]
 	// before has what was wanted under each key that has changed: the zero E if
 	// nothing. It is nil until the first write.
-	before map[K]E
+	before map[slot]E
 }
+
+// slot stands for the fields by which the kernel tells entries apart. It is their
+// hash, which takes a fifth of the memory, with a seed that nobody else knows.
+type slot uint64
+
+var slotSeed = maphash.MakeSeed()
+
+func slotOf[K comparable](fields K) slot { return slot(maphash.Comparable(slotSeed, fields)) }
 
 // wanted counts the hops that need an entry. Two may share one.
 type wanted[E comparable] struct {
@@ -21,12 +30,12 @@ type wanted[E comparable] struct {
 	hops  int32
 }
 
-func newLedger[K, E comparable](key func(E) K) ledger[K, E] {
-	return ledger[K, E]{key: key, entries: map[K]wanted[E]{}}
+func newLedger[E comparable](key func(E) slot) ledger[E] {
+	return ledger[E]{key: key, entries: map[slot]wanted[E]{}}
 }
 
 // count adds a hop's need of e, or with -1 takes it away.
-func (l *ledger[K, E]) count(e E, by int32) {
+func (l *ledger[E]) count(e E, by int32) {
 	key := l.key(e)
 	was := l.entries[key]
 	if _, noted := l.before[key]; !noted && l.before != nil {
@@ -41,7 +50,7 @@ func (l *ledger[K, E]) count(e E, by int32) {
 
 // agrees reports whether the kernel's notification of e is as wanted, and whether
 // e is ours. marked says that it bears our mark.
-func (l *ledger[K, E]) agrees(e E, deleted, marked bool) (expected, ours bool) {
+func (l *ledger[E]) agrees(e E, deleted, marked bool) (expected, ours bool) {
 	if w, ok := l.entries[l.key(e)]; ok {
 		return !deleted && w.entry == e, true
 	}
@@ -58,10 +67,10 @@ type edit[E comparable] struct {
 
 // settle returns the edit that makes the kernel hold the ledger. With audit set
 // it goes by inKernel, and otherwise by what was wanted before.
-func (l *ledger[K, E]) settle(audit bool, inKernel []E) (ed edit[E]) {
+func (l *ledger[E]) settle(audit bool, inKernel []E) (ed edit[E]) {
 	var none E
 	before, keys := l.before, maps.Keys(l.entries)
-	l.before = map[K]E{}
+	l.before = map[slot]E{}
 	if !audit {
 		inKernel = slices.DeleteFunc(slices.Collect(maps.Values(before)), func(e E) bool { return e == none })
 		keys = maps.Keys(before)
@@ -73,7 +82,7 @@ func (l *ledger[K, E]) settle(audit bool, inKernel []E) (ed edit[E]) {
 		return l.entries[l.key(e)].entry == e
 	}
 
-	present := make(map[K]bool, len(inKernel))
+	present := make(map[slot]bool, len(inKernel))
 	for _, e := range inKernel {
 		if key := l.key(e); l.entries[key].entry == e {
 			present[key] = true

@@ -20,7 +20,7 @@ func TestLedgerKeepsTheKernelAsWanted(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		key := func(e int) int { return e / 10 }
 		entries := rapid.SampledFrom([]int{11, 12, 21, 22, 31, 41})
-		l, kernel := newLedger(key), map[int]int{}
+		l, kernel := newLedger(func(e int) slot { return slotOf(key(e)) }), map[int]int{}
 		var needs []int
 		written := map[int]int{}
 		damaged, first := false, true

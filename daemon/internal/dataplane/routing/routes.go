@@ -38,29 +38,25 @@ type Routes struct {
 	// The rest is read by other goroutines too.
 	mu         sync.Mutex
 	network    *plan.Network
-	routes     ledger[routeKey, rtnl.Route]
-	neighbours ledger[rtnl.Neighbour, rtnl.Neighbour]
+	routes     ledger[rtnl.Route]
+	neighbours ledger[rtnl.Neighbour]
 	refused    map[netip.Prefix]error
 }
 
-type routeKey struct {
-	dst    netip.Prefix
-	metric uint32
-}
+func routeSlot(rt rtnl.Route) slot { return slotOf(rtnl.Route{Dst: rt.Dst, Metric: rt.Metric}) }
 
-func neighbourKey(n rtnl.Neighbour) rtnl.Neighbour {
+func neighbourSlot(n rtnl.Neighbour) slot {
 	if n.FDB {
-		return rtnl.Neighbour{Link: n.Link, MAC: n.MAC, FDB: true}
+		return slotOf(rtnl.Neighbour{Link: n.Link, MAC: n.MAC, FDB: true})
 	}
-	return rtnl.Neighbour{Link: n.Link, Addr: n.Addr}
+	return slotOf(rtnl.Neighbour{Link: n.Link, Addr: n.Addr})
 }
 
 // Stop forgets what was written.
 func (r *Routes) Stop() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.routes = newLedger(func(rt rtnl.Route) routeKey { return routeKey{rt.Dst, rt.Metric} })
-	r.neighbours = newLedger(neighbourKey)
+	r.routes, r.neighbours = newLedger(routeSlot), newLedger(neighbourSlot)
 	r.network, r.refused, r.sure, r.wireGuard = nil, nil, false, wireGuard{preshared: r.wireGuard.preshared}
 }
 
