@@ -10,14 +10,15 @@ import (
 	"slices"
 
 	"google.golang.org/protobuf/encoding/protowire"
+
+	"k3snet.io/k3snet/daemon/internal/kube"
 )
 
 const (
 	protobufType = "application/vnd.kubernetes.protobuf"
 	// maxObject is well above what the API server stores.
-	maxObject = 16 << 20
-	// envelopeMagic precedes the message that wraps every object.
-	envelopeMagic = "k8s\x00"
+	maxObject     = 16 << 20
+	envelopeMagic = kube.ProtobufMagic
 )
 
 // The field numbers that all resources share.
@@ -25,7 +26,6 @@ const (
 	envelopeObject                       = 2
 	listMetadata, listItems, listVersion = 1, 2, 2
 	eventType, eventObject, eventRaw     = 1, 2, 1
-	statusMessage, statusCode            = 3, 6
 
 	objectMetadata                                           = 1
 	metaName, metaUID, metaVersion, metaCreated, metaDeleted = 1, 5, 6, 8, 9

@@ -155,7 +155,7 @@ func Warn(ctx context.Context, client *kube.Client, node, reason, message string
 	return client.Create(ctx, kube.Path("default", "events"), kube.Object{
 		"metadata": kube.Object{"generateName": "k3snet."},
 		// The kubelet gives the name as the UID too, and kubectl looks for that.
-		"involvedObject": kube.Object{"kind": "Node", "name": node, "uid": node},
+		"involvedObject": kube.Object{"apiVersion": "v1", "kind": "Node", "name": node, "uid": node},
 		"type":           "Warning",
 		"reason":         reason,
 		"message":        fmt.Sprintf("%.1000s", message),

@@ -26,6 +26,9 @@ const (
 	// An API server that is starting refuses everyone until it has read its
 	// roles. For refusalGrace, a refusal therefore counts as an outage.
 	refusalGrace = 10 * time.Second
+	// A restore from a backup escapes checkVersion once the new history has
+	// overtaken ours. So we list now and then, and sooner after an outage.
+	relistEvery, relistAfterOutage = 30 * time.Minute, time.Minute
 )
 
 // errResume means that the watch cannot go on from our version.
@@ -46,8 +49,12 @@ type Watcher[T any] struct {
 	}
 
 	listed bool
-	// version is where the next watch resumes; empty calls for a list.
-	version      string
+	// size is the number of objects in the last list.
+	size int
+	// version is the last one seen. It is empty if the server does not have it.
+	version string
+	// listAt is when the next list is due. It is zero if no watch can do without one.
+	listAt       time.Time
 	refusedSince time.Time
 }
 
@@ -59,7 +66,7 @@ func (w *Watcher[T]) Follow(ctx context.Context) {
 		if w.version != "" {
 			err = w.checkVersion(ctx)
 		}
-		listing := err == nil && w.version == ""
+		listing := err == nil && !time.Now().Before(w.listAt)
 		if listing {
 			err = w.Load(ctx)
 		}
@@ -73,7 +80,9 @@ func (w *Watcher[T]) Follow(ctx context.Context) {
 
 		lost := errors.Is(err, errResume)
 		if lost {
-			w.version = ""
+			w.listAt = time.Time{}
+		} else if err != nil && !w.listAt.IsZero() {
+			w.listLater(relistAfterOutage)
 		}
 		// Having to list again is routine, unless it keeps happening.
 		routine := lost && delay < maxRetry
@@ -91,9 +100,16 @@ func (w *Watcher[T]) Follow(ctx context.Context) {
 		delay = min(2*delay+100*time.Millisecond, limit)
 		select {
 		case <-ctx.Done():
-		case <-time.After(delay/2 + rand.N(delay/2)):
+		case <-time.After(kube.RetryAfter(err) + delay/2 + rand.N(delay/2)):
 		}
 	}
+}
+
+// listLater sets the time of the next list. The more objects there are, the more
+// a list costs and the more nodes ask for one, so the further apart they are.
+func (w *Watcher[T]) listLater(least time.Duration) {
+	least += time.Duration(w.size) * time.Second
+	w.listAt = time.Now().Add(least + rand.N(least))
 }
 
 // report tells the store why it is out of date, or with nil that it is current.
@@ -120,7 +136,7 @@ func (w *Watcher[T]) checkVersion(ctx context.Context) error {
 	}
 	theirs, _ := strconv.ParseUint(list.Metadata.ResourceVersion, 10, 64)
 	if ours, err := strconv.ParseUint(w.version, 10, 64); err != nil || theirs < ours {
-		w.version = ""
+		w.version, w.listAt = "", time.Time{}
 	}
 	return nil
 }
@@ -129,12 +145,19 @@ func (w *Watcher[T]) checkVersion(ctx context.Context) error {
 func (w *Watcher[T]) Load(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
-	// Any cached list will do at first. Later ones must not go back in time.
+	// Any cached list will do at first. Later ones must not go back in time, and
+	// only one with no version has to come from etcd.
 	path := w.path
 	if !w.listed {
 		path += "?resourceVersion=0"
+	} else if w.version != "" {
+		path += "?resourceVersion=" + url.QueryEscape(w.version)
 	}
 	body, err := w.client.Stream(ctx, path, protobufType)
+	if kube.LacksVersion(err) {
+		w.version = ""
+		return errors.Join(errResume, err)
+	}
 	if err != nil {
 		return err
 	}
@@ -143,7 +166,8 @@ func (w *Watcher[T]) Load(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("listing %s: %w", w.kind, err)
 	}
-	w.version, w.listed = version, true
+	w.version, w.listed, w.size = version, true, len(items)
+	w.listLater(relistEvery)
 	w.store.replace(items)
 	return nil
 }
@@ -186,13 +210,13 @@ func (w *Watcher[T]) readList(body io.Reader) (items []T, version string, err er
 }
 
 func (w *Watcher[T]) watch(ctx context.Context) error {
-	timeout := 5*time.Minute + rand.N(5*time.Minute)
+	timeout := min(5*time.Minute+rand.N(5*time.Minute), max(time.Until(w.listAt), 0)+time.Second)
 	ctx, cancel := context.WithTimeout(ctx, timeout+30*time.Second)
 	defer cancel()
 	path := fmt.Sprintf("%s?watch=true&allowWatchBookmarks=true&timeoutSeconds=%d&resourceVersion=%s",
 		w.path, int(timeout.Seconds()), url.QueryEscape(w.version))
 	body, err := w.client.Stream(ctx, path, protobufType)
-	if code := kube.Code(err); code == http.StatusGone || code == http.StatusGatewayTimeout {
+	if kube.LacksVersion(err) {
 		return errResume
 	}
 	if err != nil {
@@ -209,6 +233,9 @@ func (w *Watcher[T]) watch(ctx context.Context) error {
 			// The watch has ended. If the server is gone, the next attempt says so.
 			return nil
 		}
+		if kube.Code(err) == http.StatusTooManyRequests {
+			return err
+		}
 		if err != nil {
 			return errors.Join(errResume, err)
 		}
@@ -224,7 +251,7 @@ func (w *Watcher[T]) handle(event message) error {
 	metadata := object.field(objectMetadata)
 	switch string(event.field(eventType)) {
 	case "ERROR":
-		return &kube.Error{Code: int(object.varint(statusCode)), Message: string(object.field(statusMessage))}
+		return kube.ParseStatus(envelope)
 	case "ADDED", "MODIFIED":
 		item, err := w.decode(object)
 		if err != nil {

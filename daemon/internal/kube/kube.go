@@ -19,6 +19,7 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+	_ "k8s.io/client-go/plugin/pkg/client/auth/oidc" // a kubeconfig's "auth-provider: oidc"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/client-go/util/connrotation"
@@ -124,27 +125,6 @@ func (c *Client) Reconnect() {
 // Host returns the API server's host name or address.
 func (c *Client) Host() string { return c.base.Hostname() }
 
-// Error is a refusal by the API server.
-type Error struct {
-	Code    int
-	Message string
-}
-
-func (e *Error) Error() string { return fmt.Sprintf("%s (HTTP %d)", e.Message, e.Code) }
-
-// Code returns the HTTP status behind err, or 0.
-func Code(err error) int {
-	if e, ok := errors.AsType[*Error](err); ok {
-		return e.Code
-	}
-	return 0
-}
-
-// Refused reports whether err is about credentials or rights.
-func Refused(err error) bool {
-	return Code(err) == http.StatusUnauthorized || Code(err) == http.StatusForbidden
-}
-
 // Get decodes the object at path, which may have a query, into out.
 func (c *Client) Get(ctx context.Context, path string, out any) error {
 	return c.do(ctx, http.MethodGet, path, "", nil, out)
@@ -169,19 +149,28 @@ func (c *Client) Delete(ctx context.Context, path string) error {
 	return err
 }
 
-// do sends in as JSON and decodes the answer into out. Either may be nil.
+// do sends in as JSON and decodes the answer into out. Either may be nil. If a
+// busy server names a pause, it tries again after that, for as long as its time lasts.
 func (c *Client) do(ctx context.Context, method, path, contentType string, in, out any) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	var body io.Reader
+	var body []byte
 	if in != nil {
-		data, err := json.Marshal(in)
+		var err error
+		body, err = json.Marshal(in)
 		if err != nil {
 			return err
 		}
-		body = bytes.NewReader(data)
 	}
 	answer, err := c.send(ctx, method, path, contentType, "application/json", body)
+	for RetryAfter(err) > 0 {
+		select {
+		case <-ctx.Done():
+			return err
+		case <-time.After(RetryAfter(err)):
+		}
+		answer, err = c.send(ctx, method, path, contentType, "application/json", body)
+	}
 	if err != nil {
 		return err
 	}
@@ -193,13 +182,14 @@ func (c *Client) do(ctx context.Context, method, path, contentType string, in, o
 	return json.NewDecoder(answer).Decode(out)
 }
 
-// Stream returns the body at path, in the media type asked for.
+// Stream returns the body at path, in the media type asked for. The caller
+// must heed RetryAfter.
 func (c *Client) Stream(ctx context.Context, path, accept string) (io.ReadCloser, error) {
 	return c.send(ctx, http.MethodGet, path, "", accept, nil)
 }
 
-func (c *Client) send(ctx context.Context, method, path, contentType, accept string, body io.Reader) (io.ReadCloser, error) {
-	req, err := http.NewRequestWithContext(ctx, method, strings.TrimSuffix(c.base.String(), "/")+path, body)
+func (c *Client) send(ctx context.Context, method, path, contentType, accept string, body []byte) (io.ReadCloser, error) {
+	req, err := http.NewRequestWithContext(ctx, method, strings.TrimSuffix(c.base.String(), "/")+path, bytes.NewReader(body))
 	if err != nil {
 		return nil, err
 	}
@@ -218,11 +208,5 @@ func (c *Client) send(ctx context.Context, method, path, contentType, accept str
 		return resp.Body, nil
 	}
 	defer func() { _ = resp.Body.Close() }()
-	data, _ := io.ReadAll(io.LimitReader(resp.Body, 64<<10))
-	var status struct{ Message string }
-	if json.Unmarshal(data, &status) != nil || status.Message == "" {
-		resource, _, _ := strings.Cut(path, "?")
-		status.Message = fmt.Sprintf("%s %s: %s", method, resource, http.StatusText(resp.StatusCode))
-	}
-	return nil, &Error{Code: resp.StatusCode, Message: status.Message}
+	return nil, refusal(resp)
 }

@@ -1,11 +1,15 @@
 package kube
 
 import (
+	"encoding/base64"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"path/filepath"
 	"testing"
 	"time"
 )
@@ -67,5 +71,51 @@ func TestAwait(t *testing.T) {
 		if fmt.Sprint(err) != c.want || calls != len(c.results) {
 			t.Errorf("%v gave %v after %d calls", c.results, err, calls)
 		}
+	}
+}
+
+func TestRequestIsRepeatedAfterThePauseAskedFor(t *testing.T) {
+	bodies := make(chan string, 10)
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		body, _ := io.ReadAll(r.Body)
+		bodies <- string(body)
+		w.Header().Set("Retry-After", "1")
+		w.WriteHeader(map[bool]int{true: http.StatusTooManyRequests, false: http.StatusConflict}[len(bodies) == 1])
+	}))
+	defer server.Close()
+	t.Setenv("KUBERNETES_SERVICE_HOST", "")
+	client, err := Connect("", server.URL)
+	if err != nil {
+		t.Fatal(err)
+	}
+	start := time.Now()
+	err = client.Patch(t.Context(), NodePath("n1"), MergePatch, Object{"a": 1}, nil)
+	if Code(err) != http.StatusConflict || time.Since(start) < time.Second || len(bodies) != 2 || <-bodies+<-bodies != `{"a":1}{"a":1}` {
+		t.Errorf("got %v after %v", err, time.Since(start))
+	}
+}
+
+func TestOIDCKubeconfig(t *testing.T) {
+	token := "e30." + base64.RawURLEncoding.EncodeToString([]byte(`{"exp": 9999999999}`)) + ".c2ln"
+	server := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		_ = json.NewEncoder(w).Encode(r.Header.Get("Authorization"))
+	}))
+	defer server.Close()
+	path := filepath.Join(t.TempDir(), "kubeconfig")
+	if err := os.WriteFile(path, fmt.Appendf(nil, `
+current-context: c
+contexts: [{name: c, context: {cluster: c, user: u}}]
+clusters: [{name: c, cluster: {server: %[1]q, insecure-skip-tls-verify: true}}]
+users: [{name: u, user: {auth-provider: {name: oidc, config: {idp-issuer-url: %[1]q, client-id: k, id-token: %[2]q}}}}]
+`, server.URL, token), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	client, err := ConnectAsCaller(path)
+	var got string
+	if err == nil {
+		err = client.Get(t.Context(), "/", &got)
+	}
+	if err != nil || got != "Bearer "+token {
+		t.Errorf("got %q, %v", got, err)
 	}
 }

@@ -1,0 +1,164 @@
+package cluster
+
+import (
+	"context"
+	"encoding/binary"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+
+	"k3snet.io/k3snet/daemon/internal/kube"
+	"k3snet.io/k3snet/daemon/internal/plan"
+)
+
+// A script is an API server whose lists and watches the test answers one by one.
+// The Watcher rests while a request is open, so the test may look at it then.
+type script struct {
+	*Watcher[*plan.Node]
+	t        *testing.T
+	nodes    *Store
+	changes  int
+	requests chan *http.Request
+	answers  chan func(http.ResponseWriter)
+}
+
+func newScript(t *testing.T) *script {
+	s := &script{t: t, requests: make(chan *http.Request), answers: make(chan func(http.ResponseWriter))}
+	ctx, cancel := context.WithCancel(t.Context())
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Query().Has("fieldSelector") {
+			_, _ = fmt.Fprint(w, `{"metadata": {"resourceVersion": "100"}}`)
+			return
+		}
+		select {
+		case s.requests <- r:
+		case <-ctx.Done():
+		}
+		select {
+		case answer := <-s.answers:
+			answer(w)
+		case <-ctx.Done():
+		}
+	}))
+	t.Cleanup(func() { cancel(); server.Close() })
+	t.Setenv("KUBERNETES_SERVICE_HOST", "")
+	client, err := kube.Connect("", server.URL)
+	must(t, err)
+	s.nodes = NewStore(func() { s.changes++ })
+	s.Watcher = NewAPI(client, s.nodes, "n1", prefix)
+	go s.Follow(ctx)
+	return s
+}
+
+// want waits for a request such as "list 9" or "watch 9".
+func (s *script) want(request string) {
+	s.t.Helper()
+	select {
+	case r := <-s.requests:
+		verb := map[bool]string{false: "list ", true: "watch "}[r.URL.Query().Has("watch")]
+		if got := strings.TrimSpace(verb + r.URL.Query().Get("resourceVersion")); got != request {
+			s.t.Fatalf("got %q, want %q", got, request)
+		}
+	case <-time.After(time.Minute):
+		s.t.Fatalf("no %q came", request)
+	}
+}
+
+func (s *script) wrap(m interface{ Marshal() ([]byte, error) }) []byte {
+	return append([]byte(envelopeMagic), encode(s.t, &runtime.Unknown{Raw: encode(s.t, m)})...)
+}
+
+func (s *script) send(code int, retryAfter string, body []byte) {
+	s.answers <- func(w http.ResponseWriter) {
+		w.Header().Set("Retry-After", retryAfter)
+		w.WriteHeader(code)
+		_, _ = w.Write(body)
+	}
+}
+
+func (s *script) sendList(version string, names ...string) {
+	list := &corev1.NodeList{ListMeta: metav1.ListMeta{ResourceVersion: version}}
+	for _, name := range names {
+		list.Items = append(list.Items, corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name}})
+	}
+	s.send(http.StatusOK, "", s.wrap(list))
+}
+
+func (s *script) sendErrorEvent(code int32) {
+	event := encode(s.t, &metav1.WatchEvent{Type: "ERROR", Object: runtime.RawExtension{Raw: s.wrap(&metav1.Status{Code: code})}})
+	s.send(http.StatusOK, "", slices.Concat(binary.BigEndian.AppendUint32(nil, uint32(len(event))), event))
+}
+
+// start lists these Nodes at version 9, and leaves the watch open.
+func (s *script) start(names ...string) {
+	s.want("list 0")
+	s.sendList("9", names...)
+	s.want("watch 9")
+}
+
+func TestRelistsFromTheCacheWhileItCan(t *testing.T) {
+	s := newScript(t)
+	s.start("n1")
+	s.sendErrorEvent(http.StatusTooManyRequests)
+	s.want("watch 9")
+	s.sendErrorEvent(http.StatusGone)
+	s.want("list 9")
+	tooNew := &metav1.StatusDetails{Causes: []metav1.StatusCause{{Type: metav1.CauseTypeResourceVersionTooLarge}}}
+	s.send(http.StatusGatewayTimeout, "", s.wrap(&metav1.Status{Details: tooNew}))
+	s.want("list")
+	s.sendList("7", "n1")
+	s.want("watch 7")
+}
+
+func TestBusyServerIsHeardAndHeeded(t *testing.T) {
+	s := newScript(t)
+	s.want("list 0")
+	start := time.Now()
+	s.send(http.StatusTooManyRequests, "1", s.wrap(&metav1.Status{Message: "storage is initializing"}))
+	s.want("list 0")
+	if err := fmt.Sprint(s.nodes.View().Err); time.Since(start) < time.Second || err != "storage is initializing (HTTP 429)" {
+		t.Errorf("the next list came after %v, and the error is %s", time.Since(start), err)
+	}
+}
+
+func TestRelistFindsWhatARestoreHid(t *testing.T) {
+	s := newScript(t)
+	s.start("lost", "n1")
+	wantDue := func(least time.Duration) {
+		t.Helper()
+		if due := time.Until(s.listAt); due < least/2 || due > 2*(least+2*time.Second) {
+			t.Fatalf("the next list is due in %v, want %v to twice that", due, least)
+		}
+	}
+	relist := func(version string, names ...string) {
+		t.Helper()
+		s.listAt = time.Now()
+		s.send(http.StatusOK, "", nil)
+		s.want("list 9")
+		s.sendList(version, names...)
+		s.want("watch " + version)
+		wantDue(relistEvery)
+	}
+	wantDue(relistEvery)
+	before := s.changes
+	relist("9", "lost", "n1")
+	if s.changes != before {
+		t.Errorf("a list with nothing new woke the plan %d times", s.changes-before)
+	}
+
+	s.send(http.StatusServiceUnavailable, "", nil)
+	s.want("watch 9")
+	wantDue(relistAfterOutage)
+	relist("100", "n1")
+	if v := s.nodes.View(); len(v.Nodes) != 1 || v.Err != nil {
+		t.Errorf("after the list: %+v", v)
+	}
+}
