@@ -31,6 +31,8 @@ type Reader struct {
 
 	faults  []error
 	omitted int
+	// aliased is the size of all that aliases have stood for so far.
+	aliased int
 }
 
 // Value is a place in a document.
@@ -79,6 +81,10 @@ func (r *Reader) place(line int) string {
 // Parse reads the one document in text, which follows the file's first offset
 // lines and has been through package textfile.
 func (r *Reader) Parse(text []byte, offset int) (Value, bool) {
+	if CountValues(text) > maxValues {
+		r.Failf(offset+1, "more than the limit of %d keys and values in one piece", maxValues)
+		return Value{}, false
+	}
 	// YAML takes tabs between JSON's tokens, but not around the whole.
 	if trimmed := bytes.TrimSpace(text); bytes.HasPrefix(trimmed, []byte("{")) {
 		offset += bytes.Count(text[:bytes.IndexByte(text, '{')], []byte("\n"))
@@ -182,6 +188,11 @@ func (v Value) child(n *yaml.Node, path string, line int) (Value, bool) {
 			return c, false
 		}
 		c.node = n.Alias
+		v.reader.aliased += len(c.node.Value)
+		if v.reader.aliased > maxAliased {
+			c.Failf("aliases stand for more than the limit of %d KiB of text", maxAliased>>10)
+			return c, false
+		}
 	}
 	tag := c.node.Tag
 	custom := strings.HasPrefix(tag, "!") && !strings.HasPrefix(tag, "!!")
@@ -212,6 +223,8 @@ func (v Value) Fields(valid []string, visit, unknown func(key string, v Value)) 
 		at := v
 		at.Line = v.offset + line
 		switch {
+		case i < 0 && v.reader.Full():
+			v.reader.omitted++ // with no search for the key that was meant
 		case i < 0 && unknown != nil:
 			unknown(key, at)
 		case i < 0:

@@ -251,13 +251,19 @@ func (l *loader) assign(o option, from origin, text string) error {
 	if from.rank > before.rank {
 		o.clear()
 	}
-	old := o.get()
+	var old []string
+	if o.kind != kindList {
+		old = o.get()
+	}
 	if err := o.set(text); err != nil {
 		l.failed[o.key] = true
 		return err
 	}
 	l.origins[o.key] = from
-	if now := o.get(); from.rank == before.rank && o.kind != kindList && old[0] != now[0] {
+	if from.rank != before.rank || o.kind == kindList {
+		return nil
+	}
+	if now := o.get(); old[0] != now[0] {
 		if before.name != from.name {
 			l.failed[o.key] = true
 			return fmt.Errorf("sets %s to %q, but %s sets it to %q", o.key, now[0], before.name, old[0])

@@ -60,7 +60,7 @@ func (c *Config) groups() []group {
 			{"node.apiURL", "kube-api-url", perNode, text(&n.APIURL, "URL", optional(apiURL)), "replaces only the API server's address"},
 			{"node.nodesFile", "nodes-file", perNode, file(&n.NodesFile), "take the nodes from a file, with no Kubernetes"},
 			{"node.interfaces", "iface", perNode, commas(list(&n.Interfaces, "NAME|IP", interfaceOrAddress)), "the uplink; the first match wins"},
-			{"node.interfaceRegexps", "iface-regex", perNode, list(&n.InterfaceRegexps, "REGEXP", pattern),
+			{"node.interfaceRegexps", "iface-regex", perNode, patterns(&n.InterfaceRegexps),
 				"else the uplink whose address or name matches"},
 			{"node.interfaceCanReach", "iface-can-reach", perNode, address(&n.InterfaceCanReach, document.Addr),
 				"else the uplink that leads to this address"},

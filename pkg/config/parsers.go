@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"net/url"
 	"regexp"
+	"regexp/syntax"
 	"slices"
 	"strings"
 	"unicode"
@@ -71,12 +72,40 @@ func path(s string) (string, error) {
 	return s, printable(s)
 }
 
-func pattern(s string) (string, error) {
-	if err := printable(s); err != nil {
-		return "", err
+// maxPatterns bounds the size of a list's regular expressions together. Compiled,
+// 4 KiB of repeats would take over 100 MiB.
+const maxPatterns = 1 << 16
+
+func patterns(p *[]string) value {
+	size := 0
+	v := list(p, "REGEXP", func(s string) (string, error) {
+		if err := printable(s); err != nil {
+			return "", err
+		}
+		if size <= maxPatterns {
+			re, err := syntax.Parse(s, syntax.Perl)
+			if err != nil {
+				size += len(s)
+				return "", err
+			}
+			size += max(len(s), spelledOut(re))
+		}
+		if size > maxPatterns {
+			return "", fmt.Errorf("with their repeats spelled out, the expressions are longer than the limit of %d KiB", maxPatterns>>10)
+		}
+		return s, nil
+	})
+	v.clear = func() { *p, size = nil, 0 }
+	return v
+}
+
+// spelledOut returns about the length that re would have without counted repeats.
+func spelledOut(re *syntax.Regexp) int {
+	size := len(re.Rune)
+	for _, sub := range re.Sub {
+		size += spelledOut(sub)
 	}
-	_, err := regexp.Compile(s)
-	return s, err
+	return max(size, 1) * max(re.Min, re.Max, 1)
 }
 
 var (

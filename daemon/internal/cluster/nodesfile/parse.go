@@ -10,8 +10,12 @@ import (
 	"k3snet.io/k3snet/internal/textfile"
 )
 
-// MaxSize is the size of the largest file that is read: some 250,000 nodes.
-const MaxSize = 64 << 20
+// MaxSize and maxValues leave room for 50,000 dual-stack nodes, and keep the time
+// to refuse any file within seconds.
+const (
+	MaxSize   = 16 << 20
+	maxValues = 500_000
+)
 
 // maxAddresses bounds one node's share of the firewall's sets.
 const maxAddresses = 64
@@ -32,6 +36,9 @@ func read(name string, readText func(path string, limit int) ([]byte, error)) ([
 	text, err := readText(name, MaxSize)
 	if err != nil {
 		return nil, err
+	}
+	if document.CountValues(text) > maxValues {
+		return nil, fmt.Errorf("%s: more than the limit of %d keys and values", name, maxValues)
 	}
 	r := &document.Reader{Name: name, NoAliases: true}
 	var nodes []Entry

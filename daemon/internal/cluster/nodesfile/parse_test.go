@@ -146,7 +146,7 @@ func TestReadRefusesALargeFile(t *testing.T) {
 	if err := os.Truncate(path, MaxSize+1); err != nil {
 		t.Fatal(err)
 	}
-	if _, err := Read(path); err == nil || err.Error() != path+": larger than the limit of 64 MiB" {
+	if _, err := Read(path); err == nil || err.Error() != path+": larger than the limit of 16 MiB" {
 		t.Errorf("got %v", err)
 	}
 }
