@@ -7,6 +7,7 @@ import (
 	"context"
 	"log/slog"
 
+	"k3snet.io/k3snet/daemon/internal/dataplane/node"
 	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/loop"
 	"k3snet.io/k3snet/daemon/internal/parts"
@@ -21,6 +22,7 @@ import (
 // that traffic flows while the daemon is down. It returns an error only for
 // what waiting cannot mend; other faults become health conditions.
 func Run(ctx context.Context, cfg config.Config) (err error) {
+	node.TakeBridge(&cfg)
 	if err := cfg.Validate(); err != nil {
 		return err
 	}

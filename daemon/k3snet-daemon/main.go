@@ -18,6 +18,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"k3snet.io/k3snet/daemon"
+	"k3snet.io/k3snet/daemon/internal/dataplane/node"
 	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	build "k3snet.io/k3snet/daemon/internal/version"
@@ -153,6 +154,7 @@ func loadConfig(cmd *cobra.Command, args []string) (*config.Config, error) {
 	if loaded.WriteTo != "" {
 		return nil, cmp.Or(loaded.Write(cmd.OutOrStdout()), errAnswered)
 	}
+	node.TakeBridge(&loaded.Config)
 	if loaded.Config.Verbosity >= 5 {
 		fmt.Fprintf(os.Stderr, "effective configuration:\n%s\n", loaded.Config.Redacted())
 	}

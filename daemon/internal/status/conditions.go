@@ -47,6 +47,8 @@ const (
 	CNIConfig = "CNIConfig"
 	// ConflistInForce: no other conflist wins over ours.
 	ConflistInForce = "ConflistInForce"
+	// ConflistFits: a conflist of the user's agrees with the settings.
+	ConflistFits = "ConflistFits"
 	// Takeover: the node is not flannel's, nor on its way from or to flannel.
 	Takeover = "Takeover"
 	// Peers: no Node is skipped.

@@ -2,8 +2,8 @@
 package conflist
 
 import (
-	"cmp"
 	"encoding/json"
+	"errors"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -20,7 +20,8 @@ const Name = "05-k3snet.conflist"
 // Path returns where our conflist goes.
 func Path(dir string) string { return filepath.Join(dir, Name) }
 
-const maxFile = 1 << 20
+// maxFile is far above any real one. Decoded, a file can take a hundred times its size.
+const maxFile = 256 << 10
 
 // Generated is the conflist that the daemon writes. The node's own values are in
 // node.json, which a reboot removes: the plugin then waits for the daemon instead
@@ -91,37 +92,60 @@ func Files(dir string) (paths []string) {
 // InForce returns the file that the runtime uses, if there is one, and whether it
 // calls k3snet, itself or through Multus.
 func InForce(dir string) (path string, callsUs bool) {
-	for _, file := range Files(dir) {
-		path = cmp.Or(path, file)
-		if _, c, err := Read(file); err != nil || !c.callsNext() {
-			return path, err == nil && c.callsUs()
-		}
+	paths := Files(dir)
+	if len(paths) == 0 {
+		return "", false
 	}
-	return path, false
+	_, _, c := Primary(paths)
+	return paths[0], c.callsUs()
 }
 
-// EnsureGenerated puts Generated in place, and reports whether it had to. Service
-// meshes add their plugin to the conflist that they find, and such entries stay.
-func EnsureGenerated(dir string) (changed bool, err error) {
-	path := Path(dir)
-	text, c, err := Read(path)
-	var have, want map[string]any
-	extended := err == nil && len(c.Plugins) > 1 && c.Plugins[0].Type == "k3snet" && json.Unmarshal(text, &have) == nil
-	if !extended {
-		return files.Ensure(path, []byte(Generated), 0o644)
+// Primary reads the file that gives pods their first interface: the first of
+// paths, unless that is a Multus that calls the next. A damaged one has no content.
+func Primary(paths []string) (path string, text []byte, c Conf) {
+	for _, path := range paths {
+		text, c, err := Read(path)
+		if err != nil {
+			return path, nil, Conf{}
+		}
+		if !c.callsNext() {
+			return path, text, c
+		}
 	}
-	if err := json.Unmarshal([]byte(Generated), &want); err != nil {
+	return "", nil, Conf{}
+}
+
+// Ensure puts a conflist in place as ours, and reports whether it had to. Service
+// meshes append their plugin to the conflist that they find, and such entries stay.
+func Ensure(dir string, text []byte) (changed bool, err error) {
+	path := Path(dir)
+	have, present, err := Read(path)
+	var base Conf
+	if err != nil || json.Unmarshal(text, &base) != nil || !present.extends(base) {
+		return files.Ensure(path, text, 0o644)
+	}
+	var found, want map[string]any
+	if err := errors.Join(json.Unmarshal(have, &found), json.Unmarshal(text, &want)); err != nil {
 		return false, err
 	}
-	if chain, ok := have["plugins"].([]any); ok && len(chain) > 0 {
-		want["plugins"] = append(want["plugins"].([]any), chain[1:]...)
-	}
-	if reflect.DeepEqual(have, want) {
+	chain, _ := found["plugins"].([]any)
+	own, _ := want["plugins"].([]any)
+	want["plugins"] = slices.Concat(own, chain[min(len(own), len(chain)):])
+	// A runtime takes the highest of these without asking the plugins, and those
+	// of others may not speak it.
+	delete(want, "cniVersions")
+	if reflect.DeepEqual(found, want) {
 		return false, nil
 	}
-	data, err := json.MarshalIndent(want, "", "  ")
+	// With indentation, a deeply nested entry would grow ten thousandfold.
+	data, err := json.MarshalIndent(want, "", "")
 	if err != nil {
 		return false, err
 	}
-	return files.Ensure(path, data, 0o644)
+	return files.Ensure(path, append(data, '\n'), 0o644)
+}
+
+func (c Conf) extends(base Conf) bool {
+	have, own := c.Types(), base.Types()
+	return len(have) > len(own) && slices.Equal(have[:len(own)], own)
 }

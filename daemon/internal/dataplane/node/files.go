@@ -4,11 +4,13 @@ package node
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"path/filepath"
 	"reflect"
+	"strings"
 
 	"k3snet.io/k3snet/daemon/internal/loop"
 	"k3snet.io/k3snet/daemon/internal/plan"
@@ -31,7 +33,9 @@ type Files struct {
 	SubnetFile string
 
 	// given is the user's conflist, to be copied in place of the generated one.
-	given   []byte
+	given []byte
+	// copied is set once given has replaced what an earlier daemon left.
+	copied  bool
 	written wantedFiles
 	failed  bool
 	found   *plan.Files
@@ -46,8 +50,20 @@ type wantedFiles struct {
 	owner plan.Owner
 }
 
+// TakeBridge makes the default bridge give way to the one on which the user's
+// conflist has flannel's plugin put the pods. Open reports a conflist that is missing.
+func TakeBridge(cfg *config.Config) {
+	paths := []string{cfg.CNI.ConfFile}
+	if cfg.Mode == config.ModeCustom {
+		paths = conflist.Files(cfg.CNI.ConfDir)
+	}
+	if _, text, _ := conflist.Primary(paths); cfg.Bridge == layout.Bridge {
+		cfg.Bridge = cmp.Or(conflist.FlannelBridge(text), cfg.Bridge)
+	}
+}
+
 // Open reads the user's conflist, if there is one.
-func (f *Files) Open(context.Context, *plan.Facts) error {
+func (f *Files) Open(_ context.Context, facts *plan.Facts) error {
 	if f.CNI.ConfFile == "" {
 		return nil
 	}
@@ -57,6 +73,11 @@ func (f *Files) Open(context.Context, *plan.Facts) error {
 	}
 	if err != nil {
 		return fmt.Errorf("the conflist %s: %w", f.CNI.ConfFile, err)
+	}
+	// Two bridges would have the gateway's address, and no pod could be reached.
+	if theirs, ours := conflist.FlannelBridge(text), facts.Config.Bridge; theirs != "" && theirs != ours {
+		return fmt.Errorf("%w: %s puts the pods on the bridge %.40s, but bridge is %s; leave that setting out",
+			plan.ErrMisconfigured, f.CNI.ConfFile, theirs, ours)
 	}
 	f.given = text
 	return nil
@@ -97,7 +118,22 @@ func (f *Files) Apply(_ context.Context, p *plan.Plan, audit bool) (o loop.Outco
 		}
 		o.Found(status.ConflistInForce, rival, loop.Degraded, "Remove that file, or rename it to sort after "+conflist.Name)
 	}
+	if p.Network != nil && (f.Custom || f.given != nil) {
+		o.Found(status.ConflistFits, f.compare(p.Network.Pods), loop.Degraded, "Restart the daemon after the change, and then the pods")
+	}
 	return o
+}
+
+// compare holds the user's conflist against the settings.
+func (f *Files) compare(settings layout.PodSettings) error {
+	path, text := f.CNI.ConfFile, f.given
+	if f.Custom {
+		path, text, _ = conflist.Primary(conflist.Files(f.CNI.ConfDir))
+	}
+	if found := conflist.Differences(text, settings, f.SubnetFile); len(found) > 0 {
+		return fmt.Errorf("%s: %s", path, strings.Join(found, "; "))
+	}
+	return nil
 }
 
 // write leaves the conflist for last: it tells the kubelet that pods can start.
@@ -118,10 +154,14 @@ func (f *Files) write(want wantedFiles) (wroteConflist bool, err error) {
 		if files.Holds(path, []byte(conflist.Generated)) {
 			err = files.Remove(path)
 		}
-	case f.given != nil:
-		wroteConflist, err = files.Ensure(path, f.given, 0o644)
+	case f.given == nil:
+		wroteConflist, err = conflist.Ensure(f.CNI.ConfDir, []byte(conflist.Generated))
+	case f.copied:
+		wroteConflist, err = conflist.Ensure(f.CNI.ConfDir, f.given)
 	default:
-		wroteConflist, err = conflist.EnsureGenerated(f.CNI.ConfDir)
+		// An entry that the user has dropped would pass for a mesh's.
+		wroteConflist, err = files.Ensure(path, f.given, 0o644)
+		f.copied = err == nil
 	}
 	return wroteConflist, errors.Join(subnetErr, err)
 }
