@@ -348,6 +348,9 @@ func TestConfigRefusals(t *testing.T) {
 	wantRefusal(n, 2, "give --kubeconfig, or --nodes-file")
 	// Another program may yet write these files, so systemd must try again.
 	wantRefusal(n, 1, "/etc/broken.conflist", source, "--flannel-cni-conf=/etc/broken.conflist")
+	wantRefusal(n, 1, "/etc/no.conflist", source, "--flannel-cni-conf=/etc/no.conflist")
+	wantRefusal(n, 1, "/etc/no.kubeconfig", "--kubeconfig=/etc/no.kubeconfig")
+	wantRefusal(n, 1, "/etc/no.yaml", "--nodes-file=/etc/no.yaml")
 	wantRefusal(n, 1, "/etc/no.psk", source, "--backend=wireguard", "--cluster-cidr=10.42.0.0/16", "--wireguard-psk-file=/etc/no.psk")
 	before := n.Snapshot()
 	got, _ := n.Exec(lab.Cmd{Args: []string{lab.Binary(t, "k3snet-daemon"), source, "--firewall-mode=iptables"}, Env: []string{"PATH=/nowhere"}})

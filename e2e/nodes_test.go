@@ -312,7 +312,7 @@ func TestProbesTellFaultsApart(t *testing.T) {
 		bash -c 'exec 3<>/dev/tcp/127.0.0.1/9477; cat /run/request >&3; grep -q " 200 " <&3'`)
 	events := func() (count int) {
 		for _, e := range l.API.Events() {
-			if e.InvolvedObject.Name == n1.Name && e.Reason == "K3snetPeerProbes" {
+			if e.InvolvedObject.Name == n1.Name && e.InvolvedObject.APIVersion == "v1" && e.Reason == "K3snetPeerProbes" {
 				count++
 			}
 		}
