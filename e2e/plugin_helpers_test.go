@@ -99,7 +99,7 @@ func (n *pluginNode) status() error {
 // gc runs GC with these pods as the valid ones.
 func (n *pluginNode) gc(valid ...*lab.Pod) {
 	n.t.Helper()
-	var list []types.GCAttachment
+	list := []types.GCAttachment{}
 	for _, p := range valid {
 		list = append(list, types.GCAttachment{ContainerID: p.Runtime.ContainerID, IfName: p.Runtime.IfName})
 	}

@@ -42,7 +42,8 @@ func TestHeldLocksStopOnlyTheirOwnRepair(t *testing.T) {
 	t.Parallel()
 	n := newPluginNode(t, lab.IPv4, nil)
 	node := n.playDaemon()
-	settings := layout.PodSettings(node)
+	var settings layout.PodSettings
+	n.Must(func() (err error) { settings, err = pods.ReadSettings(); return err })
 	a, b := n.addWith("a", loaded(8080)), n.AddPod("b")
 	n.Sh("ip link del cni0; echo gone >%s10.42.1.200", pluginLeases)
 	leaseLock, err := files.TryLock(n.Path(pluginLeases + "lock"))

@@ -132,7 +132,7 @@ func TestPluginVersionsAndChains(t *testing.T) {
 		n.Lab.Must(err)
 		return conf
 	}
-	for _, version := range []string{"0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"} {
+	for _, version := range []string{"", "0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"} {
 		p := n.NewPod("p")
 		p.Conf = list(version, n.entry)
 		n.Lab.Must(p.Add())
@@ -282,7 +282,7 @@ func TestPluginAsLoopback(t *testing.T) {
 	p := n.NewPod("p")
 	p.Sh("ip link set lo down")
 	p.Runtime.IfName = "lo"
-	for _, version := range []string{"0.3.1", "1.0.0"} {
+	for _, version := range []string{"0.1.0", "0.2.0", "0.3.1", "1.0.0"} {
 		var err error
 		p.Conf, err = libcni.NetworkConfFromBytes([]byte(`{"cniVersion": "` + version + `", "name": "cni-loopback", "plugins": [{"type": "loopback"}]}`))
 		n.Lab.Must(err)

@@ -7,6 +7,8 @@ type PodSettings struct {
 	// While Ready is false, ADD waits, and then fails with Reason.
 	Ready  bool   `json:"ready"`
 	Reason string `json:"reason,omitempty"`
+	// WasReady is set while Ready is false on a node that has been open since it started.
+	WasReady bool `json:"wasReady,omitempty"`
 
 	Bridge string `json:"bridge,omitempty"`
 	MTU    int    `json:"mtu,omitempty"`
@@ -14,6 +16,8 @@ type PodSettings struct {
 	HairpinMode string `json:"hairpinMode,omitempty"`
 	// PodCIDRs holds at most one range of each family.
 	PodCIDRs []netip.Prefix `json:"podCIDRs,omitempty"`
+	// ClusterCIDRs each get a route in a new pod, which outlasts a change of its default route.
+	ClusterCIDRs []netip.Prefix `json:"clusterCIDRs,omitempty"`
 
 	// Firewall is nftables or iptables.
 	Firewall string `json:"firewall,omitempty"`

@@ -118,7 +118,7 @@ func (op *operation) attach(req Request, ns namespace.Pod, br rtnl.Link) (Result
 	if err != nil {
 		return Result{}, err
 	}
-	pod := bridge.Pod{Veth: req.veth(), IfName: req.IfName, MAC: bridge.DeriveMAC(addresses[0])}
+	pod := bridge.Pod{Veth: req.veth(), IfName: req.IfName, MAC: bridge.DeriveMAC(addresses[0]), Networks: op.ClusterCIDRs}
 	if req.MAC != nil {
 		pod.MAC = inet.MAC(req.MAC)
 	}
@@ -141,7 +141,7 @@ func (op *operation) attach(req Request, ns namespace.Pod, br rtnl.Link) (Result
 		pod.Addresses = append(pod.Addresses, prefix)
 		result.Addresses = append(result.Addresses, Address{prefix, r.Gateway})
 	}
-	port, defaults, err := bridge.Connect(op.links, br, op.bridge, ns, pod)
+	port, routes, err := bridge.Connect(op.links, br, op.bridge, ns, pod)
 	if err != nil {
 		return Result{}, err
 	}
@@ -171,8 +171,8 @@ func (op *operation) attach(req Request, ns namespace.Pod, br rtnl.Link) (Result
 	result.Bridge = Interface{br.Name, br.MAC[:], br.MTU}
 	result.Host = Interface{port.Name, port.MAC[:], port.MTU}
 	result.Pod = Interface{pod.IfName, pod.MAC[:], port.MTU}
-	for _, gateway := range defaults {
-		result.Routes = append(result.Routes, Route{bridge.DefaultRoute(gateway), gateway})
+	for _, r := range routes {
+		result.Routes = append(result.Routes, Route{r.Dst, r.Gateway})
 	}
 	return result, nil
 }

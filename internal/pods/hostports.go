@@ -51,7 +51,6 @@ func (op *operation) validateHostPorts(ports []HostPort) error {
 	if len(ports) > maxHostPorts {
 		return invalidf("%d host ports are more than the limit of %d for one pod", len(ports), maxHostPorts)
 	}
-	targets := map[HostPort]uint16{}
 	for _, p := range ports {
 		switch ip := p.HostIP; {
 		case hostport.Protocols[p.Protocol] == 0:
@@ -65,20 +64,13 @@ func (op *operation) validateHostPorts(ports []HostPort) error {
 		case ip.IsLoopback() && !op.HostPortLoopback:
 			return invalidf("host port %s: host ports on loopback are turned off; set hostPortLoopback", p)
 		}
-		for _, e := range entriesFor("", []HostPort{p}, []netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()}) {
-			key := HostPort{Protocol: e.Protocol, HostIP: e.Host.Addr(), HostPort: p.HostPort}
-			if other, seen := targets[key]; seen && other != p.ContainerPort {
-				return invalidf("host port %d/%s is given twice, for the pod's ports %d and %d",
-					p.HostPort, p.Protocol, other, p.ContainerPort)
-			}
-			targets[key] = p.ContainerPort
-		}
 	}
 	return nil
 }
 
 // entriesFor spells the ports out for each of the pod's addresses. A hostIP of a
 // family that the pod lacks gives none, so that one manifest suits all clusters.
+// Of two for one address and port the first holds, as under portmap.
 func entriesFor(veth string, ports []HostPort, addresses []netip.Addr) []hostport.Entry {
 	var entries []hostport.Entry
 	seen := map[hostport.Entry]bool{}
@@ -86,9 +78,10 @@ func entriesFor(veth string, ports []HostPort, addresses []netip.Addr) []hostpor
 		for _, a := range addresses {
 			ip := cmp.Or(p.HostIP, bridge.DefaultRoute(a).Addr())
 			e := hostport.Entry{Owner: veth, Protocol: p.Protocol}
-			e.Host, e.Pod = netip.AddrPortFrom(ip, p.HostPort), netip.AddrPortFrom(a, p.ContainerPort)
+			e.Host = netip.AddrPortFrom(ip, p.HostPort)
 			if ip.Is4() == a.Is4() && !seen[e] {
 				seen[e] = true
+				e.Pod = netip.AddrPortFrom(a, p.ContainerPort)
 				entries = append(entries, e)
 			}
 		}

@@ -18,7 +18,7 @@ const (
 	// conflist calls the network: two directories would give an address twice.
 	nodeLeases = ipam.Dir(layout.LeaseRoot + "/" + layout.Network)
 
-	minMTU, maxMTU = 576, 65535
+	minMTU, maxMTU = 68, 65535
 	maxLinkName    = 15
 )
 

@@ -101,9 +101,13 @@ func RepairHostPorts(ctx context.Context, settings layout.PodSettings) (changed 
 func HasBridgeNetfilter() bool { return bridge.HasNetfilter() }
 
 // retireBridges deletes the bridge that served the node's ranges under another name.
+// While another plugin starts the pods, it must be empty.
 func (op *operation) retireBridges(s survey) (changed bool, err error) {
 	for _, l := range s.links {
-		if !bridge.IsOurs(l) || l.Name == op.bridge.Name || !op.Reclaim {
+		if !bridge.IsOurs(l) || l.Name == op.bridge.Name {
+			continue
+		}
+		if !op.Reclaim && slices.ContainsFunc(s.links, func(port rtnl.Link) bool { return port.Master == l.Index }) {
 			continue
 		}
 		addresses, _ := op.links.Addresses(l.Index)

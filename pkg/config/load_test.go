@@ -279,7 +279,7 @@ func TestOneFaultOneMessage(t *testing.T) {
 		{args: "--iface --ip-masq"}:                           "--iface: needs a value",
 		{args: "--iface=10.0.0.256"}:                          "not an IP address",
 		{args: "--iface-regex=("}:                             "missing closing )",
-		{args: "--mtu -1"}:                                    "from 576 to 65535",
+		{args: "--mtu -1"}:                                    "from 68 to 65535",
 		{args: "--vxlan-vni=010"}:                             "octal",
 		{args: "--vxlan-vni=10000000"}:                        "from 1 to 9999999",
 		{args: "--public-ip=fd00::1"}:                         "--public-ipv6",

@@ -119,7 +119,7 @@ func mtu(p *int) value {
 		if n, err := document.Int(s, 0, 0); err == nil {
 			return n, nil
 		}
-		return document.Int(s, 576, 65535)
+		return document.Int(s, 68, 65535)
 	}, strconv.Itoa)
 }
 

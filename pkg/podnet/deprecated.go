@@ -6,14 +6,13 @@ import (
 	"fmt"
 
 	"k3snet.io/k3snet/internal/kernel"
-	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/internal/pods"
 )
 
 // WriteNode replaces node.json atomically, unless it says n already.
 //
 // Deprecated: the daemon writes this file. Use daemon.Run, or a standalone [Network].
-func WriteNode(n Node) (changed bool, err error) { return pods.WriteSettings(layout.PodSettings(n)) }
+func WriteNode(n Node) (changed bool, err error) { return pods.WriteSettings(n.settings()) }
 
 // Repair makes the bridge, its ports, the leases, the host ports and the
 // shaping what n and the running pods call for. It returns the kinds of thing
@@ -24,7 +23,7 @@ func WriteNode(n Node) (changed bool, err error) { return pods.WriteSettings(lay
 //
 // Deprecated: the daemon repairs the node. Use daemon.Run.
 func Repair(n Node) (repaired []string, err error) {
-	ctx, settings := context.Background(), layout.PodSettings(n)
+	ctx, settings := context.Background(), n.settings()
 	links, err := pods.RepairLinks(ctx, settings)
 	if errors.Is(err, ErrInvalid) {
 		return nil, err
@@ -74,5 +73,5 @@ func HandToFlannel() error { return pods.HandToFlannel(context.Background()) }
 //
 // Deprecated: read the daemon's metrics.
 func HostPortPackets(n Node) (loopback, nonPrimary uint64, err error) {
-	return pods.HostPortPackets(layout.PodSettings(n))
+	return pods.HostPortPackets(n.settings())
 }

@@ -9,12 +9,8 @@ package podnet
 import (
 	"net/netip"
 
-	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/internal/pods"
 )
-
-// Node is what the daemon tells the plugin, through /run/k3snet/node.json.
-type Node layout.PodSettings
 
 type (
 	// Range is a subnet, with optional bounds and gateway.
@@ -70,7 +66,7 @@ type Network struct {
 
 func (n Network) inner() pods.Network {
 	return pods.Network{
-		PodSettings: layout.PodSettings(n.Node), Name: n.Name, Standalone: n.Standalone, DataDir: n.DataDir, Ranges: n.Ranges,
+		PodSettings: n.Node.settings(), Name: n.Name, Standalone: n.Standalone, DataDir: n.DataDir, Ranges: n.Ranges,
 	}
 }
 
@@ -99,18 +95,12 @@ func (n Network) Collect(valid []Attachment) error { return n.inner().Collect(va
 // standalone network only.
 func (n Network) Status() error { return n.inner().Status() }
 
-// ReadNode reads node.json. The error wraps fs.ErrNotExist if there is none.
-func ReadNode() (Node, error) {
-	settings, err := pods.ReadSettings()
-	return Node(settings), err
-}
-
 // List returns the node's running pods, those that flannel made included, in
 // the order of their addresses.
 func List() ([]Pod, error) { return pods.List() }
 
 // Usage counts the leases in each of the node's ranges.
-func Usage(n Node) ([]RangeUsage, error) { return pods.Usage(layout.PodSettings(n)) }
+func Usage(n Node) ([]RangeUsage, error) { return pods.Usage(n.settings()) }
 
 // SetLoopback raises or lowers lo in a pod, as the loopback plugin does.
 func SetLoopback(netns string, up bool) error { return pods.SetLoopback(netns, up) }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -15,7 +16,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"k3snet.io/k3snet/internal/layout"
-	"k3snet.io/k3snet/pkg/podnet"
+	"k3snet.io/k3snet/internal/pods"
 )
 
 const (
@@ -32,12 +33,15 @@ var (
 		"daemonWaitSeconds", "dns",
 	}
 	// protocolKeys come from the specification or the runtime.
-	protocolKeys = []string{"cniVersion", "cniVersions", "name", "type", "capabilities", "args", "runtimeConfig", "prevResult"}
+	protocolKeys = []string{
+		"cniVersion", "cniVersions", "name", "type", "capabilities", "args", "runtimeConfig", "prevResult",
+		"disableCheck", "disableGC", "loadOnlyInlinedPlugins",
+	}
 )
 
 // config is the plugin's entry in a conflist. What it leaves out is zero.
 type config struct {
-	podnet.Network
+	pods.Network
 	// given holds the node's settings that the entry spells out.
 	given   []string
 	wait    time.Duration
@@ -73,7 +77,7 @@ func parseConfig(conf object) (config, error) {
 		return wrong
 	}
 
-	cfg.Node = podnet.Node{
+	cfg.PodSettings = layout.PodSettings{
 		Bridge: string(bridge), MTU: int(min(mtu, 1<<30)), PodCIDRs: prefixes(cidrs), BigTCP: bool(bigTCP),
 		HairpinMode: strings.ToLower(string(hairpin)), Firewall: strings.ToLower(string(firewall)),
 		HostPortCIDRs: prefixes(portCIDRs), HostPortLoopback: bool(loopback),
@@ -86,7 +90,7 @@ func parseConfig(conf object) (config, error) {
 	}
 	for _, set := range ipRanges {
 		for _, r := range set {
-			cfg.Ranges = append(cfg.Ranges, podnet.Range{
+			cfg.Ranges = append(cfg.Ranges, pods.Range{
 				Subnet: netip.Prefix(r.Subnet), Gateway: netip.Addr(r.Gateway),
 				First: netip.Addr(r.RangeStart), Last: netip.Addr(r.RangeEnd),
 			})
@@ -121,7 +125,7 @@ func refuseUnknown(conf object) error {
 		case is("ipam"):
 			// Some runtimes add an empty one.
 			var ipam object
-			if conf.get("ipam", &ipam) != nil || len(ipam) > 0 {
+			if json.Unmarshal(m.value, &ipam) != nil || len(ipam) > 0 {
 				return failf(types.ErrUnsupportedField,
 					"unsupported key \"ipam\" with value %.80s: k3snet manages addresses itself, so give podCIDRs instead", m.value)
 			}
@@ -134,13 +138,13 @@ func refuseUnknown(conf object) error {
 }
 
 // network completes the entry with what the daemon says, for which it waits.
-func (cfg config) network(wait time.Duration) (podnet.Network, error) {
+func (cfg config) network(wait time.Duration) (pods.Network, error) {
 	if cfg.Standalone {
 		return cfg.standalone()
 	}
 	deadline := time.Now().Add(wait)
 	for {
-		node, err := podnet.ReadNode()
+		node, err := pods.ReadSettings()
 		if err == nil && node.Ready {
 			return cfg.merge(node)
 		}
@@ -161,9 +165,9 @@ func (cfg config) network(wait time.Duration) (podnet.Network, error) {
 	}
 }
 
-func (cfg config) standalone() (podnet.Network, error) {
+func (cfg config) standalone() (pods.Network, error) {
 	n := cfg.Network
-	node, err := podnet.ReadNode()
+	node, err := pods.ReadSettings()
 	// A bridge has one gateway and one mode, and the daemon would put its own back.
 	if err == nil && node.Bridge == cmp.Or(n.Bridge, layout.Bridge) && len(node.PodCIDRs) > 0 {
 		if !cfg.hasRanges(node.PodCIDRs) {
@@ -171,6 +175,7 @@ func (cfg config) standalone() (podnet.Network, error) {
 				"k3snet-daemon uses the bridge %s for %v: give this network a \"bridge\" of its own", node.Bridge, node.PodCIDRs)
 		}
 		n.MTU, n.HairpinMode, n.BigTCP = cmp.Or(n.MTU, node.MTU), node.HairpinMode, node.BigTCP
+		n.ClusterCIDRs = node.ClusterCIDRs
 	}
 	// Likewise the node has one set of host port rules.
 	if err != nil || !node.Ready {
@@ -181,7 +186,7 @@ func (cfg config) standalone() (podnet.Network, error) {
 	}
 	n.Firewall, n.PrimaryAddresses = node.Firewall, node.PrimaryAddresses
 	n.HostPortCIDRs, n.HostPortLoopback = node.HostPortCIDRs, node.HostPortLoopback
-	return n, cfg.agrees(n.Node)
+	return n, cfg.agrees(n.PodSettings)
 }
 
 // hasRanges reports whether the entry's ranges are these, with the usual gateways.
@@ -199,9 +204,9 @@ func (cfg config) hasRanges(want []netip.Prefix) bool {
 	return len(have) == len(want) && !slices.ContainsFunc(have, func(p netip.Prefix) bool { return !slices.Contains(want, p) })
 }
 
-func (cfg config) merge(node podnet.Node) (podnet.Network, error) {
+func (cfg config) merge(node layout.PodSettings) (pods.Network, error) {
 	n := cfg.Network
-	n.Node = node
+	n.PodSettings = node
 	if cfg.MTU != 0 && cfg.MTU <= node.MTU {
 		n.MTU = cfg.MTU
 	}
@@ -209,16 +214,16 @@ func (cfg config) merge(node podnet.Node) (podnet.Network, error) {
 		return n, failf(types.ErrInvalidNetworkConfig,
 			"dataDir needs podCIDRs: the leases of the daemon's ranges are always in %s/%s", layout.LeaseRoot, layout.Network)
 	}
-	return n, cfg.agrees(n.Node)
+	return n, cfg.agrees(n.PodSettings)
 }
 
 // agrees refuses a setting that the daemon would undo.
-func (cfg config) agrees(node podnet.Node) error {
-	settings := func(n podnet.Node) map[string]any {
+func (cfg config) agrees(node layout.PodSettings) error {
+	settings := func(n layout.PodSettings) map[string]any {
 		return map[string]any{"bridge": n.Bridge, "mtu": n.MTU, "hairpinMode": n.HairpinMode, "firewall": n.Firewall,
 			"hostPortAddresses": n.HostPortCIDRs, "hostPortLoopback": n.HostPortLoopback, "bigTCP": n.BigTCP}
 	}
-	ours, theirs := settings(cfg.Node), settings(node)
+	ours, theirs := settings(cfg.PodSettings), settings(node)
 	for _, key := range cfg.given {
 		if fmt.Sprint(ours[key]) != fmt.Sprint(theirs[key]) {
 			return failf(types.ErrInvalidNetworkConfig,
@@ -230,8 +235,8 @@ func (cfg config) agrees(node podnet.Node) error {
 }
 
 // request reads what the runtime asks for this pod.
-func (c *call) request(cfg config) (podnet.Request, error) {
-	req := podnet.Request{Attachment: c.attachment(), NetNS: c.getenv("CNI_NETNS")}
+func (c *call) request(cfg config) (pods.Request, error) {
+	req := pods.Request{Attachment: c.attachment(), NetNS: c.getenv("CNI_NETNS")}
 	var (
 		args, cniArgs object
 		ips, argIPs   []address
@@ -287,15 +292,21 @@ func (c *call) request(cfg config) (podnet.Request, error) {
 			return req, failf(types.ErrInvalidNetworkConfig, "mac: %.40q is not a MAC address", mac)
 		}
 	}
-	req.Bandwidth = podnet.Bandwidth{IngressRate: uint64(bandwidth.IngressRate), IngressBurst: uint64(bandwidth.IngressBurst),
+	req.Bandwidth = pods.Bandwidth{IngressRate: uint64(bandwidth.IngressRate), IngressBurst: uint64(bandwidth.IngressBurst),
 		EgressRate: uint64(bandwidth.EgressRate), EgressBurst: uint64(bandwidth.EgressBurst)}
 	for _, m := range mappings {
 		if min(m.HostPort, m.ContainerPort) == 0 || max(m.HostPort, m.ContainerPort) > 65535 {
 			return req, failf(types.ErrInvalidNetworkConfig,
 				"portMappings: hostPort %d and containerPort %d must be between 1 and 65535", m.HostPort, m.ContainerPort)
 		}
-		req.HostPorts = append(req.HostPorts, podnet.HostPort{Protocol: cmp.Or(strings.ToLower(string(m.Protocol)), "tcp"),
-			HostIP: netip.Addr(m.HostIP), HostPort: uint16(m.HostPort), ContainerPort: uint16(m.ContainerPort)})
+		p := pods.HostPort{Protocol: cmp.Or(strings.ToLower(string(m.Protocol)), "tcp"),
+			HostIP: netip.Addr(m.HostIP), HostPort: uint16(m.HostPort), ContainerPort: uint16(m.ContainerPort)}
+		// Under portmap such a port does not answer either, and the pod starts.
+		if p.HostIP == netip.IPv6Loopback() || p.HostIP.IsMulticast() {
+			c.leaveOut(p, "the kernel cannot forward from that address")
+			continue
+		}
+		req.HostPorts = append(req.HostPorts, p)
 	}
 	return req, nil
 }

@@ -12,6 +12,7 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -25,11 +26,11 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
-	"k3snet.io/k3snet/pkg/podnet"
+	"k3snet.io/k3snet/internal/pods"
 )
 
 // versions are the supported versions of the CNI specification, oldest first.
-var versions = []string{"0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"}
+var versions = []string{"0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"}
 
 // Error codes that the CNI library does not name.
 const (
@@ -46,8 +47,8 @@ type verb struct {
 }
 
 var verbs = map[string]verb{
-	"ADD":    {"0.3.0", []string{"CNI_CONTAINERID", "CNI_IFNAME", "CNI_NETNS"}, add, addLoopback},
-	"DEL":    {"0.3.0", []string{"CNI_CONTAINERID", "CNI_IFNAME"}, del, delLoopback},
+	"ADD":    {"0.1.0", []string{"CNI_CONTAINERID", "CNI_IFNAME", "CNI_NETNS"}, add, addLoopback},
+	"DEL":    {"0.1.0", []string{"CNI_CONTAINERID", "CNI_IFNAME"}, del, delLoopback},
 	"CHECK":  {"0.4.0", []string{"CNI_CONTAINERID", "CNI_IFNAME", "CNI_NETNS"}, check, checkLoopback},
 	"GC":     {"1.1.0", nil, collect, succeed},
 	"STATUS": {"1.1.0", nil, status, succeed},
@@ -119,6 +120,7 @@ func (c *call) dispatch(loopback bool, stdin io.Reader) (any, error) {
 	if err := errors.Join(c.conf.get("cniVersion", &version), c.conf.get("type", &kind)); err != nil {
 		return nil, err
 	}
+	version = cmp.Or(version, "0.1.0") // which had no such key
 	if !slices.Contains(versions, string(version)) {
 		return nil, failf(types.ErrIncompatibleCNIVersion, "cniVersion %.20q is not one of %s", version, strings.Join(versions, ", "))
 	}
@@ -155,8 +157,8 @@ func (c *call) checkEnvironment(needs []string) error {
 	return nil
 }
 
-func (c *call) attachment() podnet.Attachment {
-	return podnet.Attachment{ContainerID: c.getenv("CNI_CONTAINERID"), IfName: c.getenv("CNI_IFNAME")}
+func (c *call) attachment() pods.Attachment {
+	return pods.Attachment{ContainerID: c.getenv("CNI_CONTAINERID"), IfName: c.getenv("CNI_IFNAME")}
 }
 
 const identifierRule = "must start with a letter or digit, and go on with at most 199 of those, '_', '.' and '-'"
@@ -188,11 +190,11 @@ func codeOf(err error) uint {
 	switch {
 	case errors.As(err, &coded):
 		return coded.Code
-	case errors.Is(err, podnet.ErrInvalid):
+	case errors.Is(err, pods.ErrInvalid):
 		return types.ErrInvalidNetworkConfig
-	case errors.Is(err, podnet.ErrNetNS):
+	case errors.Is(err, pods.ErrNetNS):
 		return types.ErrInvalidEnvironmentVariables
-	case errors.Is(err, podnet.ErrUnavailable):
+	case errors.Is(err, pods.ErrUnavailable):
 		return types.ErrTryAgainLater
 	case errors.As(err, &path):
 		return types.ErrIOFailure

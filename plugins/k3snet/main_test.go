@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"io"
 	"net/netip"
 	"os/exec"
 	"reflect"
@@ -14,7 +15,7 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types/create"
 
-	"k3snet.io/k3snet/pkg/podnet"
+	"k3snet.io/k3snet/internal/pods"
 )
 
 const plain = `{
@@ -36,11 +37,11 @@ func environment(pairs ...string) func(string) string {
 }
 
 // parseAll does all that ADD does before it touches the system.
-func parseAll(conf, args string) (config, podnet.Request, error) {
-	c := &call{getenv: environment("CNI_ARGS=" + args), version: "1.1.0"}
+func parseAll(conf, args string) (config, pods.Request, error) {
+	c := &call{getenv: environment("CNI_ARGS=" + args), version: "1.1.0", stderr: io.Discard}
 	var err error
 	if c.conf, err = readConf(strings.NewReader(conf)); err != nil {
-		return config{}, podnet.Request{}, err
+		return config{}, pods.Request{}, err
 	}
 	cfg, req, previous, err := c.parse()
 	if err == nil {
@@ -69,7 +70,7 @@ func TestSpellingsReadTheSame(t *testing.T) {
 		"exponents":      edit("1000000000", "1e+09", "4294967295", "4.294967295e+09"),
 		"stray spaces":   edit(`"cni0"`, `" cni0 "`, `"mtu"`, `"mtu "`, `0/24"`, `0/24\t"`, `"192.0.2.1"`, `" 192.0.2.1"`),
 		"case":           edit("hostPort", "HostPort", "ingress", "Ingress", "udp", "UDP", "none", "None", "podCIDRs", "podCidrs"),
-		"runtime's keys": edit(`"bridge"`, `"ipam": {}, "dns": {}, "cni.dev/other": 1, "capabilities": {"ips": true}, "bridge"`),
+		"runtime's keys": edit(`"bridge"`, `"ipam": {}, "dns": {}, "cni.dev/other": 1, "disableGC": true, "capabilities": {"ips": true}, "bridge"`),
 	} {
 		if cfg, req, err := parseAll(conf, ""); err != nil || !reflect.DeepEqual(cfg, wantConfig) || !reflect.DeepEqual(req, wantRequest) {
 			t.Errorf("%s: got %+v, %+v, %v", name, cfg, req, err)
@@ -107,7 +108,7 @@ func TestErrors(t *testing.T) {
 		{"[]", "", 6, "not a JSON object"},
 		{with(`"bigTCP": true,`, `"bigTCP": true,,`), "", 6, "line 3"},
 		{plain + strings.Repeat(" ", maxConf), "", 6, "limit of 1 MiB"},
-		{with("1.1.0", "0.2.0"), "", 1, `"0.2.0"`},
+		{with("1.1.0", "0.5.0"), "", 1, `"0.5.0"`},
 		{with("1.1.0", "0.3.1"), "CNI_COMMAND=CHECK", 1, "0.4.0 or later"},
 		{with("1.1.0", "1.0.0"), "CNI_COMMAND=GC", 1, "1.1.0 or later"},
 		{with(`"mtu"`, `"ipMasq": true, "mtu"`), "", 2, `"ipMasq" with value true`},
@@ -118,7 +119,7 @@ func TestErrors(t *testing.T) {
 		{with("cni0", "a b"), "", 7, "bridge"},
 		{with("1450", "14.5"), "", 7, "whole number"},
 		{with("1450", "-1"), "", 7, "whole number"},
-		{with("1450", "99999999999999"), "", 7, "between 576 and 65535"},
+		{with("1450", "99999999999999"), "", 7, "between 68 and 65535"},
 		{with("1450", "1200"), "", 7, "needs 1280"},
 		{with(`"none"`, "true"), "", 7, "hairpinMode"},
 		{with("none", "always"), "", 7, "promiscuous-bridge"},
@@ -130,7 +131,6 @@ func TestErrors(t *testing.T) {
 		{with(`["10.42.1.0/24", "fd00:42::/64"]`, `[]`), "", 7, "podCIDRs is empty"},
 		{with("8080", "65536"), "", 7, "between 1 and 65535"},
 		{with("udp", "icmp"), "", 7, "tcp, udp or sctp"},
-		{with("192.0.2.1", "::1"), "", 7, "::1"},
 		{with("192.0.2.1", `x\" -j ACCEPT`), "", 7, "not an IP address"},
 		{with(`"mtu"`, `"cni.dev/valid-attachments": [{"id": "x"}], "mtu"`), "CNI_COMMAND=GC", 7, "needs a containerID"},
 	} {
@@ -148,7 +148,7 @@ func TestErrors(t *testing.T) {
 
 func TestVersion(t *testing.T) {
 	var stdout bytes.Buffer
-	const want = `{"cniVersion":"1.1.0","supportedVersions":["0.3.0","0.3.1","0.4.0","1.0.0","1.1.0"]}` + "\n"
+	const want = `{"cniVersion":"1.1.0","supportedVersions":["0.1.0","0.2.0","0.3.0","0.3.1","0.4.0","1.0.0","1.1.0"]}` + "\n"
 	if exit := run(nil, environment("CNI_COMMAND=VERSION"), nil, &stdout, nil); exit != 0 || stdout.String() != want {
 		t.Errorf("exit %d, %s", exit, &stdout)
 	}
@@ -156,10 +156,10 @@ func TestVersion(t *testing.T) {
 
 // The CNI library must read each version's result, and write the same back.
 func TestResultsAreTheLibrarys(t *testing.T) {
-	for _, version := range versions {
+	for _, version := range versions[slices.Index(versions, "0.3.0"):] {
 		c, r := &call{version: version}, &result{}
-		c.addInterface(r, podnet.Interface{Name: "eth0", MAC: []byte{2, 0, 0, 0, 0, 1}, MTU: 1450}, "/run/netns/p")
-		address := podnet.Address{Prefix: netip.MustParsePrefix("fd00::2/64"), Gateway: netip.MustParseAddr("fd00::1")}
+		c.addInterface(r, pods.Interface{Name: "eth0", MAC: []byte{2, 0, 0, 0, 0, 1}, MTU: 1450}, "/run/netns/p")
+		address := pods.Address{Prefix: netip.MustParsePrefix("fd00::2/64"), Gateway: netip.MustParseAddr("fd00::1")}
 		r.addAddress(address)
 		out, _ := c.output(r)
 		data, _ := json.Marshal(out)
@@ -171,7 +171,7 @@ func TestResultsAreTheLibrarys(t *testing.T) {
 		c.conf = object{{"prevResult", again}}
 		back, err := c.previous()
 		hasFamily, hasMTU := bytes.Contains(data, []byte(`"version":"6"`)), bytes.Contains(data, []byte(`"mtu":1450`))
-		if err != nil || !slices.Equal(back.about("eth0").Addresses, []podnet.Address{address}) ||
+		if err != nil || !slices.Equal(back.about("eth0").Addresses, []pods.Address{address}) ||
 			hasFamily != (version < "1") || hasMTU != (version == "1.1.0") {
 			t.Errorf("%s: %s came back as %s, %v", version, data, again, err)
 		}
@@ -181,7 +181,7 @@ func TestResultsAreTheLibrarys(t *testing.T) {
 // Every pod pays for what the plugin links: client-go alone would add 10 ms.
 func TestImportsStayLight(t *testing.T) {
 	out, err := exec.Command("go", "list", "-deps", ".").Output()
-	if err != nil || !bytes.Contains(out, []byte("pkg/podnet")) {
+	if err != nil || !bytes.Contains(out, []byte("internal/pods")) {
 		t.Fatalf("go list: %v: %s", err, out)
 	}
 	for name := range strings.FieldsSeq(string(out)) {

@@ -6,9 +6,10 @@ import (
 	"slices"
 
 	"github.com/containernetworking/cni/pkg/types"
+	types020 "github.com/containernetworking/cni/pkg/types/020"
 	current "github.com/containernetworking/cni/pkg/types/100"
 
-	"k3snet.io/k3snet/pkg/podnet"
+	"k3snet.io/k3snet/internal/pods"
 )
 
 // result is the result of an ADD in the newest format. From 0.3.0 on the formats
@@ -26,6 +27,9 @@ type result struct {
 // previous returns the result of the chain so far, which may be empty.
 func (c *call) previous() (*result, error) {
 	r := &result{}
+	if !c.atLeast("0.3.0") {
+		return c.previousOfOld()
+	}
 	if err := c.conf.get("prevResult", r); err != nil {
 		return nil, err
 	}
@@ -33,6 +37,17 @@ func (c *call) previous() (*result, error) {
 		return nil, failf(types.ErrInvalidNetworkConfig, "prevResult: null does not belong in its lists")
 	}
 	return r, nil
+}
+
+// previousOfOld reads the format before 0.3.0, which has one address of each family.
+func (c *call) previousOfOld() (*result, error) {
+	var old types020.Result
+	if err := c.conf.get("prevResult", &old); err != nil {
+		return nil, err
+	}
+	old.CNIVersion = c.version
+	r, err := current.GetResult(&old)
+	return (*result)(r), err
 }
 
 // output returns r in the caller's version of the specification.
@@ -45,7 +60,7 @@ func (c *call) output(r *result) (any, error) {
 	return (*current.Result)(r).GetAsVersion(c.version)
 }
 
-func (c *call) addInterface(r *result, i podnet.Interface, sandbox string) {
+func (c *call) addInterface(r *result, i pods.Interface, sandbox string) {
 	if !c.atLeast("1.1.0") {
 		i.MTU = 0
 	}
@@ -53,33 +68,33 @@ func (c *call) addInterface(r *result, i podnet.Interface, sandbox string) {
 }
 
 // addAddress adds an address of the last interface.
-func (r *result) addAddress(a podnet.Address) {
+func (r *result) addAddress(a pods.Address) {
 	last := len(r.Interfaces) - 1
 	r.IPs = append(r.IPs, &current.IPConfig{Interface: &last, Address: ipNetOf(a.Prefix), Gateway: a.Gateway.AsSlice()})
 }
 
-func (r *result) addRoute(route podnet.Route) {
+func (r *result) addRoute(route pods.Route) {
 	r.Routes = append(r.Routes, &types.Route{Dst: ipNetOf(route.To), GW: route.Via.AsSlice()})
 }
 
 // about picks out what the result says of one interface in the pod.
-func (r *result) about(ifName string) (want podnet.Result) {
-	for index, i := range r.Interfaces {
-		if i.Name != ifName || i.Sandbox == "" {
-			continue
+func (r *result) about(ifName string) (want pods.Result) {
+	index := slices.IndexFunc(r.Interfaces, func(i *current.Interface) bool { return i.Name == ifName && i.Sandbox != "" })
+	if index < 0 {
+		return want
+	}
+	want.Pod.MTU = r.Interfaces[index].Mtu
+	want.Pod.MAC, _ = net.ParseMAC(r.Interfaces[index].Mac)
+	gateways := map[netip.Addr]bool{}
+	for _, ip := range r.IPs {
+		if ip.Interface != nil && *ip.Interface == index {
+			want.Addresses = append(want.Addresses, pods.Address{Prefix: prefixOf(ip.Address), Gateway: addrOf(ip.Gateway)})
+			gateways[addrOf(ip.Gateway)] = true
 		}
-		want.Pod.MTU = i.Mtu
-		want.Pod.MAC, _ = net.ParseMAC(i.Mac)
-		for _, ip := range r.IPs {
-			if ip.Interface == nil || *ip.Interface != index {
-				continue
-			}
-			want.Addresses = append(want.Addresses, podnet.Address{Prefix: prefixOf(ip.Address), Gateway: addrOf(ip.Gateway)})
-			for _, route := range r.Routes {
-				if route.GW != nil && route.GW.Equal(ip.Gateway) {
-					want.Routes = append(want.Routes, podnet.Route{To: prefixOf(route.Dst).Masked(), Via: addrOf(route.GW)})
-				}
-			}
+	}
+	for _, route := range r.Routes {
+		if via := addrOf(route.GW); via.IsValid() && gateways[via] {
+			want.Routes = append(want.Routes, pods.Route{To: prefixOf(route.Dst).Masked(), Via: via})
 		}
 	}
 	return want

@@ -10,11 +10,11 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
-	"k3snet.io/k3snet/pkg/podnet"
+	"k3snet.io/k3snet/internal/pods"
 )
 
 // parse reads all that ADD and CHECK are given.
-func (c *call) parse() (cfg config, req podnet.Request, previous *result, err error) {
+func (c *call) parse() (cfg config, req pods.Request, previous *result, err error) {
 	cfg, err = parseConfig(c.conf)
 	if err != nil {
 		return cfg, req, nil, err
@@ -29,7 +29,7 @@ func (c *call) parse() (cfg config, req podnet.Request, previous *result, err er
 
 // nameNetNS makes an error name the variable at fault, as the specification asks.
 func nameNetNS(err error) error {
-	if errors.Is(err, podnet.ErrNetNS) {
+	if errors.Is(err, pods.ErrNetNS) {
 		return fmt.Errorf("CNI_NETNS: %w", err)
 	}
 	return err
@@ -64,20 +64,24 @@ func add(c *call) (any, error) {
 		out.addRoute(r)
 	}
 	for _, p := range req.HostPorts {
-		sameFamily := func(a podnet.Address) bool { return a.Gateway.Is4() == p.HostIP.Is4() }
+		sameFamily := func(a pods.Address) bool { return a.Gateway.Is4() == p.HostIP.Is4() }
 		if p.HostIP.IsValid() && !slices.ContainsFunc(made.Addresses, sameFamily) {
-			_, _ = fmt.Fprintf(c.stderr, "k3snet: host port %s is left out: the pod has no address of that family\n", p)
+			c.leaveOut(p, "the pod has no address of that family")
 		}
 	}
 	return c.output(out)
 }
 
+func (c *call) leaveOut(p pods.HostPort, why string) {
+	_, _ = fmt.Fprintf(c.stderr, "k3snet: host port %s is left out: %s\n", p, why)
+}
+
 // anyNetwork is for the verbs that clean up, which no fault in the settings and
 // no absent daemon may stop.
-func (c *call) anyNetwork() (podnet.Network, error) {
+func (c *call) anyNetwork() (pods.Network, error) {
 	cfg, err := parseConfig(c.conf)
 	if cfg.Name == "" {
-		return podnet.Network{}, err
+		return pods.Network{}, err
 	}
 	network, _ := cfg.network(0)
 	return network, nil
@@ -113,18 +117,19 @@ func collect(c *call) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	// No list is not an empty list: null means that nothing is valid.
-	var valid []podnet.Attachment
+	// Only [] says that nothing is valid. CRI-O sends null to each network that it
+	// does not call itself, such as ours behind Multus.
+	var valid []pods.Attachment
 	for _, key := range []string{"cni.dev/valid-attachments", "cni.dev/attachments"} {
-		var list []podnet.Attachment
+		var list []pods.Attachment
 		if err := c.conf.get(key, &list); err != nil {
 			return nil, err
 		}
-		if slices.ContainsFunc(list, func(a podnet.Attachment) bool { return a.ContainerID == "" || a.IfName == "" }) {
+		if slices.ContainsFunc(list, func(a pods.Attachment) bool { return a.ContainerID == "" || a.IfName == "" }) {
 			return nil, failf(types.ErrInvalidNetworkConfig, "%s: each attachment needs a containerID and an ifname", key)
 		}
-		if c.conf.has(key) {
-			valid = append(append([]podnet.Attachment{}, valid...), list...)
+		if list != nil {
+			valid = append(append([]pods.Attachment{}, valid...), list...)
 		}
 	}
 	return nil, network.Collect(valid)
@@ -132,6 +137,9 @@ func collect(c *call) (any, error) {
 
 func status(c *call) (any, error) {
 	cfg, err := parseConfig(c.conf)
+	if !cfg.Standalone && hasServed() {
+		return nil, nil
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -150,39 +158,50 @@ func status(c *call) (any, error) {
 	return nil, nil
 }
 
+// hasServed reports whether the daemon has opened the node since it started. From
+// then on only ADD may fail: a failed STATUS makes the node NotReady, and its
+// healthy pods are evicted.
+func hasServed() bool {
+	if node, _ := pods.ReadSettings(); node.Ready || node.WasReady {
+		return true
+	}
+	running, _ := pods.List()
+	return len(running) > 0
+}
+
 func addLoopback(c *call) (any, error) {
 	netns := c.getenv("CNI_NETNS")
 	out, err := c.previous()
 	if err != nil {
 		return nil, err
 	}
-	if err := podnet.SetLoopback(netns, true); err != nil {
+	if err := pods.SetLoopback(netns, true); err != nil {
 		return nil, nameNetNS(err)
 	}
 	// Later in a chain, lo would pass for the pod's address.
 	if len(out.Interfaces)+len(out.IPs) > 0 {
 		return c.output(out)
 	}
-	_, addresses, err := podnet.Loopback(netns)
+	_, addresses, err := pods.Loopback(netns)
 	if err != nil {
 		return nil, err
 	}
-	c.addInterface(out, podnet.Interface{Name: "lo", MAC: make(net.HardwareAddr, 6)}, netns)
+	c.addInterface(out, pods.Interface{Name: "lo", MAC: make(net.HardwareAddr, 6)}, netns)
 	for _, a := range addresses {
-		out.addAddress(podnet.Address{Prefix: a})
+		out.addAddress(pods.Address{Prefix: a})
 	}
 	return c.output(out)
 }
 
 func delLoopback(c *call) (any, error) {
-	if err := podnet.SetLoopback(c.getenv("CNI_NETNS"), false); !errors.Is(err, podnet.ErrNetNS) {
+	if err := pods.SetLoopback(c.getenv("CNI_NETNS"), false); !errors.Is(err, pods.ErrNetNS) {
 		return nil, err
 	}
 	return nil, nil
 }
 
 func checkLoopback(c *call) (any, error) {
-	up, _, err := podnet.Loopback(c.getenv("CNI_NETNS"))
+	up, _, err := pods.Loopback(c.getenv("CNI_NETNS"))
 	if up {
 		return nil, nil
 	}

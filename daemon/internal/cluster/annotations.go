@@ -175,7 +175,7 @@ func readOurs(o *plan.Offer, text string) error {
 		return errors.New("it lists no path")
 	case len(ours.OnLink) > plan.MaxOnLink || len(ours.PodCIDRs) > 2 || len(ours.MACs) > 2:
 		return errors.New("a list is too long")
-	case ours.MTU != 0 && (ours.MTU < 576 || ours.MTU > 1<<17):
+	case ours.MTU != 0 && (ours.MTU < 68 || ours.MTU > 1<<17):
 		return fmt.Errorf("%d is not a usable MTU", ours.MTU)
 	case slices.ContainsFunc(ours.Addresses, func(a netip.Addr) bool { return !usable(a) }):
 		return errors.New("it has an address that no node can have")

@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"errors"
 	"slices"
 	"strings"
 
@@ -73,6 +74,10 @@ func decideSettings(f Facts, p *Plan, open bool) *layout.PodSettings {
 	if stillOpen && !current {
 		return nil
 	}
+	// A daemon that is about to refuse its settings leaves a closed node as it is.
+	if !stored.Ready && p.Network == nil && errors.Is(p.Withheld, ErrMisconfigured) {
+		return nil
+	}
 	settings := stored
 	if current {
 		// The bridge has these already, and ADD must not change it back.
@@ -82,6 +87,7 @@ func decideSettings(f Facts, p *Plan, open bool) *layout.PodSettings {
 		return &settings
 	}
 
+	settings.WasReady = stored.Ready || stored.WasReady
 	obstacles := f.Progress.Obstacles
 	settings.Ready, settings.Reason = false, strings.Join(slices.Concat(obstacles[Prepare], obstacles[Publish]), "; ")
 	if settings.Reason != "" {

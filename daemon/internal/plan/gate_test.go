@@ -89,6 +89,9 @@ func TestNodeOpensStepByStep(t *testing.T) {
 	if reason := s.Files.Settings.Reason; reason != "Tunnels: no VXLAN" {
 		t.Errorf("the plugin is told %q", reason)
 	}
+	if s.Files.Settings.WasReady {
+		t.Error("STATUS would succeed on a node that has never been open")
+	}
 	s.Progress.Obstacles[Prepare] = nil
 	s.want("publish")
 	s.finish(Publish)
@@ -130,6 +133,9 @@ func TestNoPodStartsInARangeThatIsWrongOrInDoubt(t *testing.T) {
 					s.want("pods-wait")
 					s.Progress.Obstacles[Prepare], s.Host = []string{"Uplink: gone"}, &Host{}
 					s.want("pods-wait")
+					if !s.Files.Settings.WasReady {
+						t.Error("STATUS would fail, and the running pods be evicted")
+					}
 				})
 			}
 		}
@@ -169,4 +175,11 @@ func TestFlannelsNodeIsLeftAlone(t *testing.T) {
 			t.Errorf("owner %d: there is a network to write", owner)
 		}
 	}
+}
+
+func TestRefusedSettingsLeaveNoFile(t *testing.T) {
+	s := newStory(t)
+	s.Config.Node.PodCIDRs, s.Ownership = prefixes("10.99.0.0/24"), Ownership{}
+	s.Progress.Obstacles[Prepare] = []string{"PodCIDR: the configuration does not fit this node"}
+	s.want("")
 }

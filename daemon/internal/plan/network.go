@@ -89,8 +89,8 @@ func podSettings(f Facts, n *Network) layout.PodSettings {
 	s := layout.PodSettings{
 		Ready: true, Bridge: cfg.Bridge, HairpinMode: cfg.HairpinMode, PodCIDRs: n.PodCIDRs, BigTCP: cfg.BigTCP,
 		Firewall: string(f.Firewall), HostPortCIDRs: slices.Clone(cfg.HostPorts.CIDRs), HostPortLoopback: cfg.HostPorts.Loopback,
-		PrimaryAddresses: n.Uplink.Local.List(),
-		Reclaim:          f.Files != nil && (f.Files.CallsUs || f.Files.InForce == ""),
+		PrimaryAddresses: n.Uplink.Local.List(), ClusterCIDRs: cfg.ClusterCIDRs,
+		Reclaim: f.Files != nil && (f.Files.CallsUs || f.Files.InForce == ""),
 	}
 	if cfg.HostPorts.Primary {
 		for _, a := range s.PrimaryAddresses {

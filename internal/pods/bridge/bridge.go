@@ -76,7 +76,10 @@ func Ensure(c *rtnl.Conn, cfg Config) (br rtnl.Link, changed bool, err error) {
 	})
 	if len(stale) > 0 {
 		if err := refuseShared(c, br, cfg, stale[0].Prefix); err != nil {
-			return rtnl.Link{}, false, err
+			if !hasGateways(have, cfg) {
+				return rtnl.Link{}, false, err
+			}
+			stale = nil // it serves us as it is, and others too
 		}
 	}
 	configured, configureErr := configure(c, &br, cfg)
@@ -91,6 +94,10 @@ func Serves(c *rtnl.Conn, cfg Config) bool {
 		return false
 	}
 	have, _ := c.Addresses(br.Index)
+	return hasGateways(have, cfg)
+}
+
+func hasGateways(have []rtnl.Address, cfg Config) bool {
 	return !slices.ContainsFunc(cfg.Gateways, func(gateway netip.Prefix) bool { return !HasAddress(have, gateway) })
 }
 

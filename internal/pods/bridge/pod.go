@@ -57,14 +57,16 @@ type Pod struct {
 	MAC          inet.MAC
 	// Addresses pair up with the bridge's gateways.
 	Addresses []netip.Prefix
+	// Networks are routed over the gateways, beside the default.
+	Networks []netip.Prefix
 	// Announce tells every other pod about the MAC.
 	Announce bool
 }
 
 // Connect plugs a new veth into the bridge and configures the pod's end. When
 // it returns, the first packet gets through. It returns the host's end, and the
-// gateways that became default routes.
-func Connect(c *rtnl.Conn, br rtnl.Link, cfg Config, ns namespace.Pod, p Pod) (port rtnl.Link, defaults []netip.Addr, err error) {
+// routes that the pod did not have yet.
+func Connect(c *rtnl.Conn, br rtnl.Link, cfg Config, ns namespace.Pod, p Pod) (port rtnl.Link, routes []rtnl.Route, err error) {
 	port, err = c.LinkByName(p.Veth)
 	if err != nil {
 		return port, nil, err
@@ -82,7 +84,7 @@ func Connect(c *rtnl.Conn, br rtnl.Link, cfg Config, ns namespace.Pod, p Pod) (p
 		if err != nil {
 			return err
 		}
-		defaults, err = configurePod(inside, end, cfg, p)
+		routes, err = configurePod(inside, end, cfg, p)
 		if err != nil {
 			return err
 		}
@@ -111,7 +113,7 @@ func Connect(c *rtnl.Conn, br rtnl.Link, cfg Config, ns namespace.Pod, p Pod) (p
 	if sizes := bigTCP(br, cfg.BigTCP); err == nil && sizes != nil {
 		err = c.SetLink(br, sizes...)
 	}
-	return port, defaults, err
+	return port, routes, err
 }
 
 // join makes port a forwarding port of br, and updates both.
@@ -128,7 +130,7 @@ func join(c *rtnl.Conn, br *rtnl.Link, cfg Config, port *rtnl.Link) error {
 }
 
 // configurePod runs inside the pod.
-func configurePod(c *rtnl.Conn, end rtnl.Link, cfg Config, p Pod) (defaults []netip.Addr, err error) {
+func configurePod(c *rtnl.Conn, end rtnl.Link, cfg Config, p Pod) (routes []rtnl.Route, err error) {
 	if err := SetLoopback(c, true); err != nil {
 		return nil, err
 	}
@@ -157,18 +159,28 @@ func configurePod(c *rtnl.Conn, end rtnl.Link, cfg Config, p Pod) (defaults []ne
 			return nil, err
 		}
 	}
-	for _, gateway := range cfg.Gateways {
+	return addRoutes(c, end, cfg.Gateways, p.Networks)
+}
+
+// addRoutes leaves alone a route that the pod has, as over another interface.
+func addRoutes(c *rtnl.Conn, end rtnl.Link, gateways, networks []netip.Prefix) (routes []rtnl.Route, err error) {
+	for _, gateway := range gateways {
 		via := gateway.Addr()
-		route := rtnl.Route{Dst: DefaultRoute(via), Gateway: via, Link: end.Index, Type: unix.RTN_UNICAST, Protocol: unix.RTPROT_BOOT}
-		added, err := c.AddRoute(route)
-		if err != nil {
-			return nil, err
-		}
-		if added {
-			defaults = append(defaults, via)
+		for _, dst := range append([]netip.Prefix{DefaultRoute(via)}, networks...) {
+			if dst.Addr().Is4() != via.Is4() || dst == gateway.Masked() {
+				continue
+			}
+			route := rtnl.Route{Dst: dst, Gateway: via, Link: end.Index, Type: unix.RTN_UNICAST, Protocol: unix.RTPROT_BOOT}
+			added, err := c.AddRoute(route)
+			if err != nil {
+				return nil, err
+			}
+			if added {
+				routes = append(routes, route)
+			}
 		}
 	}
-	return defaults, nil
+	return routes, nil
 }
 
 // waitUsable waits until a link carries packets for its addresses, and updates l.
