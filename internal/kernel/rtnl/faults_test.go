@@ -133,7 +133,7 @@ func FuzzMessages(f *testing.F) {
 		ParseLink(body)
 		ParseNeighbour(body)
 		ParseNetconf(body)
-		parseAnyRoute(body)
+		ParseAnyRoute(body)
 		ParseAddress(body)
 	})
 }

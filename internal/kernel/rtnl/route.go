@@ -1,7 +1,6 @@
 package rtnl
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -86,11 +85,11 @@ func ParseRoute(body []byte) (r Route, ok bool) {
 	if len(body) < unix.SizeofRtMsg || body[4] != unix.RT_TABLE_MAIN {
 		return r, false
 	}
-	return parseAnyRoute(body)
+	return ParseAnyRoute(body)
 }
 
-// parseAnyRoute reads a route message of any table. ok is false for a cached path.
-func parseAnyRoute(body []byte) (r Route, ok bool) {
+// ParseAnyRoute reads a route message of any table. ok is false for a cached path.
+func ParseAnyRoute(body []byte) (r Route, ok bool) {
 	r, ok = parseRoute(body)
 	if r.Type != unix.RTN_UNICAST {
 		r.Link = 0 // IPv6 reports the loopback device
@@ -128,7 +127,7 @@ func parseRoute(body []byte) (r Route, ok bool) {
 				}
 			}
 		case unix.RTA_MULTIPATH:
-			r.Link, r.Gateway = firstHop(v)
+			r.Link, r.Gateway, _ = nextHop(v)
 		}
 	}
 	if r.Table == unix.RT_TABLE_MAIN {
@@ -136,17 +135,6 @@ func parseRoute(body []byte) (r Route, ok bool) {
 	}
 	r.Dst = netip.PrefixFrom(dst, int(body[1]))
 	return r, true
-}
-
-// firstHop reads a list of struct rtnexthop.
-func firstHop(hops []byte) (link int, via netip.Addr) {
-	if len(hops) < unix.SizeofRtNexthop {
-		return 0, via
-	}
-	for kind, v := range kernel.Attributes(hops[:min(int(native.Uint16(hops)), len(hops))], unix.SizeofRtNexthop) {
-		via = cmp.Or(gateway(kind, v), via)
-	}
-	return intOf(hops[4:]), via
 }
 
 func gateway(kind uint16, v []byte) netip.Addr {
@@ -165,7 +153,7 @@ func (c *Conn) Routes(keep func(Route) bool) ([]Route, error) { return c.routes(
 
 // AllRoutes is Routes for all tables.
 func (c *Conn) AllRoutes(keep func(Route) bool) ([]Route, error) {
-	return c.routes(parseAnyRoute, keep)
+	return c.routes(ParseAnyRoute, keep)
 }
 
 func (c *Conn) routes(parse func([]byte) (Route, bool), keep func(Route) bool) ([]Route, error) {
@@ -175,27 +163,6 @@ func (c *Conn) routes(parse func([]byte) (Route, bool), keep func(Route) bool) (
 		r, ok := parse(body)
 		return r, ok && keep(r)
 	})
-}
-
-// PathTo asks how a packet to a would leave: by which link and gateway, and from
-// which source. It fails if there is no way.
-func (c *Conn) PathTo(a netip.Addr) (Route, error) { return c.lookUp(a, 0) }
-
-// RouteTo returns the route that a packet to a would match. It is cheaper than
-// PathTo, where IPv6 picks a source from among all links.
-func (c *Conn) RouteTo(a netip.Addr) (Route, error) { return c.lookUp(a, unix.RTM_F_FIB_MATCH) }
-
-func (c *Conn) lookUp(a netip.Addr, flags uint32) (Route, error) {
-	header := native.AppendUint32([]byte{family(a), uint8(a.BitLen()), 0, 0, 0, 0, 0, 0}, flags)
-	reply, err := c.ask(unix.RTM_GETROUTE, 0, header, attribute(unix.RTA_DST, a.AsSlice()))
-	if err != nil {
-		return Route{}, fmt.Errorf("look up the route to %s: %w", a, err)
-	}
-	r, ok := parseRoute(reply)
-	if !ok {
-		return Route{}, errMalformed
-	}
-	return r, nil
 }
 
 // AddRoute adds a route, unless there is one with its destination and metric.
