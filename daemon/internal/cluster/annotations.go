@@ -35,6 +35,9 @@ var flannelPaths = map[string][]plan.Path{
 	"vxlan": {plan.VXLAN}, "host-gw": {plan.Direct}, "wireguard": {plan.WireGuard}, "": {plan.External},
 }
 
+// leastMTU is published for any smaller one, which older daemons would refuse.
+const leastMTU = 576
+
 // AnnotationKeys lists every annotation that the daemon writes.
 func AnnotationKeys(prefix string) []string {
 	return []string{
@@ -70,7 +73,7 @@ func offerAnnotations(o *plan.Offer, prefix string) map[string]string {
 	out := map[string]string{prefix + flannel.ManagerKey: "true", prefix + flannel.BackendKey: o.BackendType}
 	ours := nodeAnnotation{
 		Version: 1, BackendType: o.BackendType, Paths: o.Paths, Addresses: o.Local.List(),
-		OnLink: o.OnLink, MTU: o.MTU, PodCIDRs: o.PodCIDRs, VNI: o.VNI, VXLANPort: o.VXLANPort,
+		OnLink: o.OnLink, MTU: max(o.MTU, leastMTU), PodCIDRs: o.PodCIDRs, VNI: o.VNI, VXLANPort: o.VXLANPort,
 		WireGuardPort: uint16(o.WireGuardPorts[inet.IPv4]),
 	}
 	for _, f := range inet.Families {
@@ -175,15 +178,16 @@ func readOurs(o *plan.Offer, text string) error {
 		return errors.New("it lists no path")
 	case len(ours.OnLink) > plan.MaxOnLink || len(ours.PodCIDRs) > 2 || len(ours.MACs) > 2:
 		return errors.New("a list is too long")
-	case ours.MTU != 0 && (ours.MTU < 68 || ours.MTU > 1<<17):
-		return fmt.Errorf("%d is not a usable MTU", ours.MTU)
 	case slices.ContainsFunc(ours.Addresses, func(a netip.Addr) bool { return !usable(a) }):
 		return errors.New("it has an address that no node can have")
 	case slices.ContainsFunc(ours.PodCIDRs, func(p netip.Prefix) bool { return !p.IsValid() || p != p.Masked() }):
 		return errors.New("it has a podCIDR that is not a network")
 	}
 	o.Flannel = false
-	o.Paths, o.OnLink, o.MTU, o.PodCIDRs = ours.Paths, ours.OnLink, ours.MTU, ours.PodCIDRs
+	o.Paths, o.OnLink, o.PodCIDRs = ours.Paths, ours.OnLink, ours.PodCIDRs
+	if ours.MTU >= leastMTU {
+		o.MTU = ours.MTU // else it is unknown, which is no reason to skip the node
+	}
 	o.Local, o.VXLANPort = inet.PairOf(ours.Addresses...), ours.VXLANPort
 	o.WireGuardPorts = [2]int{int(ours.WireGuardPort), int(ours.WireGuardPort)}
 	if o.BackendType != "vxlan" {

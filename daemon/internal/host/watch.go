@@ -22,7 +22,8 @@ const hostChange = loop.Host | loop.Routes | loop.Sysctls | loop.Pods
 func (h *Part) Watch(ctx context.Context, e loop.Events) error {
 	listener, err := kernel.Listen(unix.NETLINK_ROUTE, unix.RTNLGRP_LINK, unix.RTNLGRP_NEIGH,
 		unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV4_NETCONF,
-		unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV6_NETCONF)
+		unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV6_NETCONF,
+		unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_RULE, unix.RTNLGRP_NEXTHOP)
 	if err != nil {
 		return err
 	}
@@ -52,6 +53,8 @@ func (h *Part) topic(m kernel.Message) loop.Topic {
 			return hostChange | loop.Forwarding
 		}
 		return loop.Sysctls
+	case unix.RTM_NEWRULE, unix.RTM_DELRULE, unix.RTM_NEWNEXTHOP, unix.RTM_DELNEXTHOP:
+		return loop.Host
 	}
 
 	expected, ours := h.Expects(m)
@@ -62,10 +65,13 @@ func (h *Part) topic(m kernel.Message) loop.Topic {
 	if ours || !isRoute {
 		return 0
 	}
-	if r, ok := rtnl.ParseRoute(m.Data); ok && r.Protocol != layout.RouteProtocol && !inet.IsLinkLocal6(r.Dst.Addr()) {
-		return hostChange
+	switch r, ok := rtnl.ParseAnyRoute(m.Data); {
+	case !ok, r.Protocol == layout.RouteProtocol, r.Table == unix.RT_TABLE_LOCAL, inet.IsLinkLocal6(r.Dst.Addr()):
+		return 0
+	case r.Table != 0:
+		return loop.Host
 	}
-	return 0
+	return hostChange
 }
 
 // concerns reports whether a link is one of the host's own, or a tunnel.

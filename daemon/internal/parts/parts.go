@@ -41,7 +41,7 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 	fw := firewall.New(cfg.Firewall.Mode)
 	routes.RulesBehind, fw.Chains.Next = fw.Chains.Behind, routes
 	bridge := node.NewBridge(cfg.Bridge, cfg.CNI.ConfDir)
-	prober := probe.New()
+	prober, policy := probe.New(), &host.Policy{Conn: s.Conn}
 	takeover := &handover.Part{Config: cfg, Unproven: prober.Unproven, Parts: func() []loop.Entry { return list }}
 	files := &node.Files{CNI: cfg.CNI, Custom: cfg.Mode == config.ModeCustom, SubnetFile: cfg.SubnetFile}
 	const prepare = plan.Prepare
@@ -73,7 +73,8 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 		loop.Feature(cfg.BigTCP, status.BigTCP, loop.Entry{Part: &speed.BigTCP{}, On: loop.Host, Beside: true}),
 
 		// What is told.
-		{Part: &probe.Part{Prober: prober, Refused: routes.Refused}, On: loop.Poll},
+		{Part: policy, On: loop.Host},
+		{Part: &probe.Part{Prober: prober, Refused: routes.Refused, Explain: policy.Explain}, On: loop.Poll},
 		{Part: &membership.Publisher{Config: cfg, Client: s.Client}, Step: plan.Publish, Always: true, Beside: true, Stays: true},
 		{Part: &membership.Answerer{Client: s.Client}, Always: true, Beside: true},
 		{Part: &membership.Recorder{Follower: nodes, Health: s.Health}, On: loop.Poll, Always: true, Beside: true},

@@ -33,20 +33,25 @@ var tunnelName = regexp.MustCompile(`^k3snet6?(\.[0-9]+|-wg)$`)
 // IsTunnel reports whether a link's name or alias is that of a tunnel of ours.
 func IsTunnel(name string) bool { return tunnelName.MatchString(name) }
 
-// derivedMACs gives a MAC to each underlay family that needs a VXLAN device:
-// a pod family's own if the node has an address in it, else the other.
-func derivedMACs(podCIDRs []netip.Prefix, public inet.Pair) (macs [2]inet.MAC) {
-	first := slices.MinFunc(podCIDRs, netip.Prefix.Compare)
+// underlays says which families carry a node's pods: a pod family's own if the
+// node has an address in it, else the other.
+func underlays(podCIDRs []netip.Prefix, public inet.Pair) (used [2]bool) {
 	for _, r := range podCIDRs {
 		f := inet.FamilyOf(r.Addr())
 		if !public[f].IsValid() {
 			f = f.Other()
 		}
-		sum := digest(first, byte(f))
-		macs[f] = inet.MAC(sum[:6])
-		macs[f][0] = macs[f][0]&^1 | 2 // unicast, locally administered
+		used[f] = true
 	}
-	return macs
+	return used
+}
+
+// derivedMAC returns that of a node's VXLAN device for an underlay family.
+func derivedMAC(podCIDRs []netip.Prefix, f inet.Family) inet.MAC {
+	sum := digest(slices.MinFunc(podCIDRs, netip.Prefix.Compare), byte(f))
+	mac := inet.MAC(sum[:6])
+	mac[0] = mac[0]&^1 | 2 // unicast, locally administered
+	return mac
 }
 
 func digest(p netip.Prefix, purpose byte) [32]byte {
@@ -67,6 +72,8 @@ const (
 	probeMetric = 1 << 21
 	// LastResortMetric is that of routes which reject what no other takes.
 	LastResortMetric = 1 << 30
+	// DeadEndMetric is that of the routes just ahead of those: see deadEnd.
+	DeadEndMetric = LastResortMetric - 1
 )
 
 // standIns holds the link-local addresses that StandIn derives.

@@ -12,7 +12,8 @@ import (
 
 // NetworkRoute is a route that the network needs for backend external.
 type NetworkRoute struct {
-	// Name is the node's, with "-ipv6" after it for an IPv6 route.
+	// Name is the node's, with "-ipv6" after it for an IPv6 route. Where that is
+	// another node's name, it ends in "_ipv6".
 	Name    string       `json:"name"`
 	PodCIDR netip.Prefix `json:"podCIDR"`
 	NextHop netip.Addr   `json:"nextHop"`
@@ -39,7 +40,7 @@ func RouteTable(cfg *config.Config, nodes []*Node) (routes []NetworkRoute, skipp
 				hops[f] = cmp.Or(n.Offer.Local[f], hops[f])
 			}
 			if hops[f].IsValid() {
-				routes = append(routes, NetworkRoute{n.Name + [2]string{"", "-ipv6"}[f], r, hops[f]})
+				routes = append(routes, NetworkRoute{routeName(n.Name, f, nodes), r, hops[f]})
 			} else {
 				skipped = append(skipped, fmt.Sprintf("node %s: it has no %s address to route %s to", n.Name, f, r))
 			}
@@ -47,4 +48,15 @@ func RouteTable(cfg *config.Config, nodes []*Node) (routes []NetworkRoute, skipp
 	}
 	slices.SortFunc(routes, func(a, b NetworkRoute) int { return cmp.Compare(a.Name, b.Name) })
 	return routes, skipped
+}
+
+func routeName(node string, f inet.Family, nodes []*Node) string {
+	if f == inet.IPv4 {
+		return node
+	}
+	name := node + "-ipv6"
+	for gap := "_"; FindNode(nodes, name) != nil; gap += "_" {
+		name = node + gap + "ipv6"
+	}
+	return name
 }

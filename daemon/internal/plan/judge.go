@@ -37,8 +37,8 @@ func (v *viewpoint) checkRanges(ranges []netip.Prefix) error {
 		case !bounded && v.cfg.Backend == config.BackendWireGuard:
 			return fmt.Errorf("podCIDR %s has no cluster CIDR of its IP family, which WireGuard needs; add one to --cluster-cidr", r)
 		}
-		if i := slices.IndexFunc(v.uplink.Networks, r.Overlaps); i >= 0 {
-			return fmt.Errorf("podCIDR %s overlaps this node's own network %s", r, v.uplink.Networks[i])
+		if harm := v.uplink.harm(r); harm != "" {
+			return fmt.Errorf("podCIDR %s overlaps this node's own network%s", r, harm)
 		}
 	}
 	return nil

@@ -27,6 +27,11 @@ type Network struct {
 	PodCIDRs []netip.Prefix
 	Uplink   *Uplink
 	Offer    Offer
+	// Links names the host's own links that pod traffic arrives on.
+	Links []string
+	// Overlap is set if a pod range hides a part of the uplink's network, and
+	// Isolation if the uplink lacks the family that the peers need.
+	Overlap, Isolation error
 
 	Tunnels []Tunnel
 	// DevicesKnown is set once the tunnels have been looked for in the kernel.
@@ -56,13 +61,14 @@ func makeNetwork(f Facts, self *Node, peers *peerTable) *Network {
 		DevicesKnown: f.Devices != nil,
 		WireGuard:    WireGuardSettings{PrivateKey: f.WireGuardKey.Private, Keepalive: cfg.WireGuard.Keepalive},
 	}
+	n.Links, n.Overlap = f.Host.podLinks(n.Uplink), from.overlap()
 	preferred := n.Offer.Paths[0]
 	n.ByUplink = count.untunnelled > 0 || preferred.Untunnelled() || n.Offer.Accepts(Probed)
 	// We use a peer's stand-in exactly when that peer uses ours.
 	if count.standIns > 0 {
 		n.StandIn = StandIn(n.Offer.Local[inet.IPv4])
 	}
-	n.Rejects = rejects(cfg, n.PodCIDRs, preferred == External || count.external > 0)
+	n.Rejects = n.rejects(cfg, preferred == External || count.external > 0)
 	n.Rules = rules(cfg, n, from.addresses)
 	n.Pods = podSettings(f, n)
 	n.Pods.MTU, n.MTUWarning = from.podMTU(n.Tunnels, f.Ownership.Adopted)
@@ -129,7 +135,7 @@ func (n *Network) Forwarding() []Sysctl {
 	if !n.Has(inet.IPv4) {
 		return nil
 	}
-	links := []string{n.Pods.Bridge, n.Uplink.Link().Name}
+	links := append([]string{n.Pods.Bridge}, n.Links...)
 	for _, t := range n.Tunnels {
 		links = append(links, t.Device.Name)
 	}

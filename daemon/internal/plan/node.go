@@ -125,5 +125,18 @@ func (n *Node) Addresses() []netip.Addr {
 	return all
 }
 
+// Endpoints returns the addresses that packets for the node's pods may be sent to.
+func (n *Node) Endpoints() []netip.Addr {
+	switch {
+	case n.Offer == nil:
+		return nil
+	case n.Offer.Local == n.Offer.Public:
+		return n.Offer.Public.List()
+	}
+	all := append(n.Offer.Public.List(), n.Offer.Local.List()...)
+	slices.SortFunc(all, netip.Addr.Compare)
+	return slices.Compact(all)
+}
+
 // MaxOnLink bounds Offer.OnLink.
 const MaxOnLink = 16

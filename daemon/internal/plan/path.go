@@ -99,9 +99,18 @@ func (v *viewpoint) vxlan(h *Hop, peer *Offer) error {
 	if peer.VXLANPort != 0 && peer.VXLANPort != own.VXLANPort {
 		return disagreement{fmt.Errorf("its VXLAN port %d disagrees with this node's %d", peer.VXLANPort, own.VXLANPort)}
 	}
-	f, problem := underlayFor(h.CIDR, peer, func(f inet.Family) bool {
+	shared := func(f inet.Family) bool {
 		return own.MACs[f] != inet.MAC{} && peer.MACs[f] != inet.MAC{} && peer.Public[f].IsValid()
-	})
+	}
+	carries := func(f inet.Family) bool {
+		to := v.endpoint(peer, f)
+		tooSmall := f == inet.IPv6 && h.CIDR.Addr().Is6() && tooNarrow(v.underlayMTU(to, peer.MTU))
+		return shared(f) && !v.uplink.unrouted[to] && !tooSmall
+	}
+	f, problem := underlayFor(h.CIDR, peer, shared)
+	if !peer.Flannel && !carries(f) && carries(f.Other()) {
+		f = f.Other()
+	}
 	h.Tunnel, h.MAC, h.Endpoint = v.vxlanNames[f], peer.MACs[f], v.endpoint(peer, f)
 	return problem
 }
@@ -114,7 +123,7 @@ func (v *viewpoint) direct(h *Hop, peer *Offer) (netip.Addr, error) {
 	switch {
 	case problem != nil:
 		return addr, problem
-	case !inet.Contains(v.uplink.OnLink, addr):
+	case !inet.Contains(v.uplink.OnLink, addr), inet.Contains(v.uplink.routed, addr) && own.Accepts(VXLAN) && peer.Accepts(VXLAN):
 		return addr, fmt.Errorf("its address %s is not on this node's link, as a direct route needs", addr)
 	case len(peer.OnLink) > 0 && !inet.Contains(peer.OnLink, own.Local[f]):
 		return addr, fmt.Errorf("this node's address %s is not on its link, as a direct route needs", own.Local[f])

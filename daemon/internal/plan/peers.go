@@ -121,7 +121,14 @@ func (v *viewpoint) offerOf(peer *Peer) Offer {
 	o := *peer.Node.Offer
 	switch {
 	case peer.Node.Listed:
-		o.Paths, o.VNI, o.MACs = v.offer.Paths, v.offer.VNI, derivedMACs(peer.Ranges, o.Public)
+		o.Paths, o.VNI = v.offer.Paths, v.offer.VNI
+		for f, used := range underlays(peer.Ranges, o.Public) {
+			// It lends its other family to a node that has no other, or no room in IPv6.
+			family := inet.Family(f)
+			if used || !v.offer.Local[family.Other()].IsValid() || family == inet.IPv4 && tooNarrow(v.offer.MTU) {
+				o.MACs[f] = derivedMAC(peer.Ranges, family)
+			}
+		}
 	case o.Flannel && o.BackendType == "vxlan" && v.cfg.VXLAN.DirectRouting:
 		// flannel does not publish the setting; a cluster shares it.
 		o.Paths = []Path{Direct, VXLAN}

@@ -57,6 +57,7 @@ func Make(f Facts) *Plan { return new(Planner).Make(f) }
 // one Node costs only that peer and those that it collides with.
 type Planner struct {
 	uplinks uplinkCache
+	census  census
 	peers   peerTable
 }
 
@@ -118,6 +119,7 @@ func (pl *Planner) propose(f Facts, p *Plan) {
 	}
 	if p.Unplanned == nil {
 		p.Proposed = makeNetwork(f, self, &pl.peers)
+		p.Proposed.Isolation = pl.census.isolation(from.uplink)
 	}
 }
 

@@ -77,9 +77,9 @@ func overlap(a, b []netip.Prefix) bool {
 }
 
 // published returns the Node as its peers see it.
-func published(t fataler, in Facts) *Node {
+func published(t fataler, in Facts, others ...*Node) *Node {
 	n := *self(in)
-	n.Offer = &mustMake(t, in).Offer
+	n.Offer = &mustMake(t, in, others...).Offer
 	return &n
 }
 
@@ -134,7 +134,7 @@ func TestBothEndsChooseAlike(t *testing.T) {
 		}
 		a, b := draw(1), draw(2)
 		view := func(from, to Facts) (out []string) {
-			p := mustMake(t, from, published(t, to))
+			p := mustMake(t, from, published(t, to, published(t, from)))
 			for _, h := range p.Peers[0].Hops {
 				if p.Offer.encrypted() && h.Path != WireGuard {
 					t.Fatalf("encryption is required, but the path is %s", h.Path)
@@ -281,7 +281,7 @@ func TestFlannelPeerInSeparateModeGetsASecondDevice(t *testing.T) {
 func TestDerivedValuesNeverChange(t *testing.T) {
 	ranges := prefixes("10.42.1.0/24", "fd00:42:0:1::/64")
 	addr := netip.MustParseAddr("192.0.2.1")
-	macs := derivedMACs(ranges, inet.PairOf(addr, netip.MustParseAddr("fd00::1")))
+	macs := []inet.MAC{derivedMAC(ranges, inet.IPv4), derivedMAC(ranges, inet.IPv6)}
 	got := fmt.Sprint(macs, Metric(ranges[0]), StandIn(addr), " ", VXLANName(inet.IPv6, 1<<24-1))
 	if want := "[62:15:5e:33:9b:6a 8e:e4:d9:ae:da:56] 828709 fe80::6b33:736e:c000:201 k3snet6.1677721"; got != want {
 		t.Errorf("got %s, want %s", got, want)
@@ -299,5 +299,19 @@ func TestRulesDoNotGrowWithTheCluster(t *testing.T) {
 		if last := large.Peers[198]; !reflect.DeepEqual(small.Rules, large.Rules) || len(last.Hops) != 2 {
 			t.Errorf("%s: the rules differ, or the last peer has no hops: %+v", backend, last)
 		}
+	}
+}
+
+func TestEachNetworkRouteHasANameOfItsOwn(t *testing.T) {
+	in := node(1, "external", "192.168.1.1/24", "fd00:7::1/64")
+	a, twin := self(in), self(node(2, "external", "192.168.1.2/24", "fd00:7::2/64"))
+	a.Name, twin.Name = "a", "a-ipv6"
+	routes, _ := RouteTable(in.Config, []*Node{a, twin})
+	var names []string
+	for _, r := range routes {
+		names = append(names, r.Name)
+	}
+	if got := strings.Join(names, " "); got != "a a-ipv6 a-ipv6-ipv6 a_ipv6" {
+		t.Errorf("the names are %s", got)
 	}
 }

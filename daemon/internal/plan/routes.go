@@ -11,6 +11,7 @@ import (
 type Route struct {
 	Dst     netip.Prefix
 	Gateway netip.Addr
+	Source  netip.Addr
 	Link    int
 	OnLink  bool
 	Metric  uint32
@@ -28,21 +29,41 @@ type Neighbour struct {
 	MAC               inet.MAC
 }
 
-func rejects(cfg *config.Config, podCIDRs []netip.Prefix, external bool) (routes []Route) {
+func (n *Network) rejects(cfg *config.Config, external bool) (routes []Route) {
 	for _, c := range cfg.ClusterCIDRs {
 		// Where the network routes for us, the default route is the way to pods.
-		inUse := inet.First(podCIDRs, inet.FamilyOf(c.Addr())).IsValid()
-		if inUse && !external {
-			routes = append(routes, Route{Dst: c, Metric: LastResortMetric})
+		if external || !n.Has(inet.FamilyOf(c.Addr())) {
+			continue
+		}
+		routes = append(routes, Route{Dst: c, Metric: LastResortMetric})
+		if rt := n.deadEnd(c); rt.Link != 0 {
+			routes = append(routes, rt)
 		}
 	}
 	if cfg.BlackholeRoute {
 		// These drop the node's own traffic while its bridge is missing.
-		for _, c := range podCIDRs {
+		for _, c := range n.PodCIDRs {
 			routes = append(routes, Route{Dst: c, Metric: LastResortMetric, Silent: true})
 		}
 	}
 	return routes
+}
+
+// nowhere has a gateway for each family that no host may have.
+var nowhere = inet.Pair{netip.MustParseAddr("169.254.255.107"), StandIn(netip.IPv4Unspecified())}
+
+// deadEnd returns a route to a gateway that never answers. The node's own packets
+// need a route before NAT sees them, and a Service may lie in a cluster CIDR. What
+// NAT leaves as it is goes no further. The route has no link if there is none to take.
+func (n *Network) deadEnd(c netip.Prefix) Route {
+	f := inet.FamilyOf(c.Addr())
+	rt := Route{Dst: c, Gateway: nowhere[f], Source: n.Uplink.Local[f], OnLink: f == inet.IPv4, Metric: DeadEndMetric}
+	if len(n.Tunnels) > 0 {
+		rt.Link = n.Tunnels[0].Device.Index
+	} else if uplink := n.Uplink.linkFor(f); uplink.Ethernet {
+		rt.Link = uplink.Index // another kind would not wait for the gateway
+	}
+	return rt
 }
 
 // Routes returns those of a hop: none if the network routes it, or while its

@@ -43,15 +43,16 @@ func (pl *Planner) viewpoint(f Facts, self *Node, podCIDRs []netip.Prefix) (view
 	if last := f.Last.Network; last != nil {
 		previous = last.Uplink.Link().Name
 	}
-	uplink, err := pl.uplinks.choose(f.Host, f.Config.Node, self, previous)
+	candidates, err := pl.uplinks.find(f.Host, f.Config.Node, self, previous)
 	if err != nil {
 		return v, err
 	}
-	v.uplink = uplink
+	pl.census.update(self.Name, f.Nodes)
+	v.uplink = pl.census.choose(candidates, self, podCIDRs)
 	if err := v.checkOwnRanges(); err != nil {
 		return v, err
 	}
-	offer, err := v.ownOffer(self, f.WireGuardKey.Public, keptMACs(f.Last.Network, self, podCIDRs))
+	offer, err := v.ownOffer(self, f.WireGuardKey.Public, keptMACs(f.Last.Network, self, podCIDRs), pl.census.borrowing)
 	if err != nil {
 		return v, OfferError{err}
 	}
@@ -118,14 +119,23 @@ func (v *viewpoint) checkOwnRanges() error {
 		if r.Contains(v.apiServer) {
 			return fmt.Errorf("%w: the pod range %s covers the API server's address %s; narrow it to what pods use", ErrMisconfigured, r, v.apiServer)
 		}
-		for _, network := range v.uplink.Networks {
-			if r.Overlaps(network) {
-				return fmt.Errorf("%w: the pod range %s overlaps the node's own network %s; give the pods another range", ErrMisconfigured, r, network)
-			}
+		if harm := v.uplink.harm(r); harm != "" {
+			return fmt.Errorf("%w: the pod range %s overlaps the node's own network%s; give the pods another range", ErrMisconfigured, r, harm)
 		}
 	}
 	if err := v.checkRanges(v.podCIDRs); err != nil {
 		return fmt.Errorf("%w: this node's %w", ErrMisconfigured, err)
+	}
+	return nil
+}
+
+// overlap names a pod range that hides a part of the uplink's network, where
+// nothing is known to be. The longer prefix wins.
+func (v *viewpoint) overlap() error {
+	for _, r := range slices.Concat(v.cfg.ClusterCIDRs, v.podCIDRs) {
+		if i := slices.IndexFunc(v.uplink.Networks, r.Overlaps); i >= 0 {
+			return fmt.Errorf("the pod range %s overlaps the node's own network %s, so hosts in both cannot be reached", r, v.uplink.Networks[i])
+		}
 	}
 	return nil
 }
@@ -152,7 +162,7 @@ func paths(cfg *config.Config) (accepted []Path, backendType string) {
 	return []Path{VXLAN, Direct, External}, "vxlan"
 }
 
-func (v *viewpoint) ownOffer(self *Node, wireGuardKey string, kept [2]inet.MAC) (Offer, error) {
+func (v *viewpoint) ownOffer(self *Node, wireGuardKey string, kept [2]inet.MAC, borrowing [2]int) (Offer, error) {
 	cfg, up, podCIDRs := v.cfg, v.uplink, v.podCIDRs
 	if self.Own.Problem != "" {
 		return Offer{}, errors.New(self.Own.Problem)
@@ -190,11 +200,13 @@ func (v *viewpoint) ownOffer(self *Node, wireGuardKey string, kept [2]inet.MAC) 
 			o.WireGuardPorts[inet.IPv6] = cfg.WireGuard.PortV6
 		}
 	}
-	macs := derivedMACs(podCIDRs, o.Public)
+	native := underlays(podCIDRs, o.Public)
 	for _, f := range inet.Families {
-		switch needed := macs[f] != (inet.MAC{}); {
+		// A peer may have no other family, and IPv6 may have no room for IPv6 pods.
+		lent := borrowing[f] > 0 && v.has(f.Other()) || f == inet.IPv4 && v.has(inet.IPv6) && o.Accepts(VXLAN) && tooNarrow(o.MTU)
+		switch needed := native[f] || lent && o.Public[f].IsValid(); {
 		case needed && o.Accepts(VXLAN):
-			o.VNI, o.VXLANPort, o.MACs[f] = cfg.VXLAN.VNI, cfg.VXLAN.Port, cmp.Or(kept[f], macs[f])
+			o.VNI, o.VXLANPort, o.MACs[f] = cfg.VXLAN.VNI, cfg.VXLAN.Port, cmp.Or(kept[f], derivedMAC(podCIDRs, f))
 		case !needed && (!o.Accepts(WireGuard) || cfg.WireGuard.Mode == config.WireGuardSeparate):
 			o.Public[f] = netip.Addr{} // no pod traffic travels in this family
 		}

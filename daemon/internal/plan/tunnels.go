@@ -76,10 +76,20 @@ func (v *viewpoint) limit(mtu int, ipv6 bool) int {
 	return max(mtu, 68)
 }
 
-// pathMTU is bounded by both nodes' uplinks and by the route between them.
+// underlayMTU is bounded by both nodes' uplinks and by the route between them.
+func (v *viewpoint) underlayMTU(endpoint netip.Addr, peerMTU int) int {
+	mtu := cmp.Or(v.cfg.UnderlayMTU, v.uplink.MTUTowards(endpoint))
+	return min(mtu, cmp.Or(peerMTU, mtu))
+}
+
 func (v *viewpoint) pathMTU(h Hop, peerMTU int) int {
-	mtu := cmp.Or(v.cfg.UnderlayMTU, v.uplink.MTUTowards(h.Endpoint))
-	return v.limit(min(mtu, cmp.Or(peerMTU, mtu))-Overhead(h.Path, h.Endpoint), h.CIDR.Addr().Is6())
+	return v.limit(v.underlayMTU(h.Endpoint, peerMTU)-Overhead(h.Path, h.Endpoint), h.CIDR.Addr().Is6())
+}
+
+// tooNarrow reports whether VXLAN over IPv6 has no room for IPv6's minimum. Linux
+// sends VXLAN in fragments over IPv4 only.
+func tooNarrow(underlayMTU int) bool {
+	return underlayMTU-Overhead(VXLAN, netip.IPv6Unspecified()) < minIPv6MTU
 }
 
 func (v *viewpoint) tunnels(devices map[string]Device, secondWireGuard bool) (tunnels []Tunnel) {
@@ -108,9 +118,12 @@ func (v *viewpoint) tunnels(devices map[string]Device, secondWireGuard bool) (tu
 
 // podMTU returns that of new pods. adopted is set if flannel's pods may still run.
 func (v *viewpoint) podMTU(tunnels []Tunnel, adopted bool) (mtu int, warning error) {
-	fits := v.offer.MTU
+	fits, native := v.offer.MTU, underlays(v.podCIDRs, v.offer.Public)
 	for _, t := range tunnels {
-		fits = min(fits, v.offer.MTU-Overhead(t.Path, t.Local))
+		// A tunnel that only some peers need must not shrink every pod.
+		if t.Path != VXLAN || native[inet.FamilyOf(t.Local)] {
+			fits = min(fits, v.offer.MTU-Overhead(t.Path, t.Local))
+		}
 	}
 	mtu = fits
 	// flannel gives pods IPv4's figure in both families. A bridge with less would
@@ -119,8 +132,13 @@ func (v *viewpoint) podMTU(tunnels []Tunnel, adopted bool) (mtu int, warning err
 		mtu = v.offer.MTU - Overhead(VXLAN, netip.IPv4Unspecified())
 	}
 	mtu = cmp.Or(v.cfg.MTU, mtu)
-	if room := min(mtu, fits); v.has(inet.IPv6) && room < minIPv6MTU {
-		return max(mtu, minIPv6MTU), fmt.Errorf("only %d bytes fit a pod's packet, but IPv6 needs %d: large packets are sent in fragments", room, minIPv6MTU)
+	room := min(mtu, fits)
+	if !v.has(inet.IPv6) || room >= minIPv6MTU {
+		return mtu, nil
 	}
-	return mtu, nil
+	fate := "sent in fragments"
+	if v.offer.Paths[0] == VXLAN && !v.offer.Local[inet.IPv4].IsValid() && tooNarrow(v.offer.MTU) {
+		fate = "lost, since VXLAN is sent in fragments only over IPv4"
+	}
+	return max(mtu, minIPv6MTU), fmt.Errorf("only %d bytes fit a pod's packet, but IPv6 needs %d: large packets are %s", room, minIPv6MTU, fate)
 }

@@ -14,6 +14,9 @@ const (
 	// of the path, up to maxRoundsToProve, so that a poor link does not flap.
 	roundsToProve    = 3
 	maxRoundsToProve = 400
+	// fullEvery is how often a proven path gets a full-sized echo while all is well.
+	// A path in any doubt gets no other, since it may lose only those.
+	fullEvery = 4
 	// roundsToLose in a row without an answer, or without the peer's echo, end
 	// the direct path.
 	roundsToLose = 3
@@ -35,6 +38,7 @@ type directPath struct {
 	cidr    netip.Prefix
 	gateway netip.Addr
 	link    int
+	mtu     int
 	proven  bool
 	// unanswered and unheard count rounds since each last happened.
 	unanswered, unheard int
@@ -56,7 +60,7 @@ func (p *Prober) followPaths(change *Change) {
 			} else {
 				path = &directPath{cidr: h.CIDR, gateway: h.Gateway, link: h.Link, unanswered: roundsToLose, unheard: roundsToLose, needed: roundsToProve}
 			}
-			p.direct.paths[to] = path
+			path.mtu, p.direct.paths[to] = h.MTU, path
 		}
 	}
 	for _, gone := range old {
@@ -68,7 +72,12 @@ func (p *Prober) directRound(change *Change) {
 	for to, path := range p.direct.paths {
 		change.Proven = path.judge() || change.Proven
 		f := inet.FamilyOf(to)
-		p.send(p.directSocket(f, pin{inet.First(p.network.PodCIDRs, f).Addr().Next(), path.link}), to, 0, kindDirect, func() { path.unanswered = 0 })
+		from := p.directSocket(f, pin{inet.First(p.network.PodCIDRs, f).Addr().Next(), path.link})
+		size := path.mtu
+		if path.proven && path.unanswered <= 1 && p.health.round%fullEvery != 0 {
+			size = 0
+		}
+		p.send(from, to, size, kindDirect, func() { path.unanswered = 0 })
 	}
 }
 

@@ -34,6 +34,11 @@ const (
 	Blocked State = "blocked"
 	// MTU: small packets pass and large ones do not.
 	MTU State = "mtu"
+	// Deaf: the node answers TCP over the path that pods take, but no ping.
+	Deaf State = "deaf"
+	// Silent stands for Down while no peer has ever answered. A firewall that
+	// passes only pod traffic looks the same.
+	Silent State = "silent"
 )
 
 // Verdict is a State, and for MTU the largest packet that passes.
@@ -43,7 +48,15 @@ type Verdict struct {
 }
 
 // Fault reports whether something is known to be wrong.
-func (v Verdict) Fault() bool { return v.State != Unknown && v.State != OK }
+func (v Verdict) Fault() bool { return v.State == Down || v.State == Blocked || v.State == MTU }
+
+// Shown returns the state for people, to whom what was not measured is unknown.
+func (v Verdict) Shown() string {
+	if v.State == Deaf || v.State == Silent {
+		return string(Unknown)
+	}
+	return string(v.State)
+}
 
 type healthState struct {
 	round   int
@@ -53,6 +66,8 @@ type healthState struct {
 	suspects map[netip.Prefix]*target
 	probed   []*target
 	counts   map[State]uint64
+	// heard is set once any peer has answered.
+	heard bool
 }
 
 type target struct {
@@ -65,9 +80,11 @@ type target struct {
 	// last is what the latest losses looked like.
 	last State
 
-	// This round's answers: the node's, and the largest over the pod path.
-	nodeUp  bool
-	largest int
+	// This round's answers: the node's, and over the pod path a knock's and the largest ping's.
+	nodeUp, knocked bool
+	largest         int
+	// pinged is set if the node's own answer was to a ping.
+	pinged bool
 	// In the search for the MTU, passes is the largest size that was answered and
 	// fails the smallest above it that was not. tried are this round's sizes.
 	passes, fails int
@@ -150,14 +167,18 @@ func (p *Prober) healthRound(change *Change) {
 // visit sends one full-size probe, and more only after a loss.
 func (p *Prober) visit(t *target) {
 	p.health.probed = append(p.health.probed, t)
-	t.visited, t.nodeUp, t.largest = p.health.round, false, 0
+	t.visited, t.nodeUp, t.pinged, t.knocked, t.largest = p.health.round, false, false, false, 0
 	f := inet.FamilyOf(t.inner)
 	t.tried = append(t.tried[:0], t.hop.MTU)
 	if t.losses > 0 {
 		t.tried = append(t.tried, smallest(f))
 		if e := t.hop.Endpoint; e.IsValid() {
-			p.send(p.sockets[inet.FamilyOf(e)], e, 0, kindHealth, func() { t.nodeUp = true })
+			p.send(p.sockets[inet.FamilyOf(e)], e, 0, kindHealth, func() { t.nodeUp, t.pinged = true, true })
 		}
+	}
+	if t.losses > 0 && t.last != MTU {
+		p.knock(t.inner, func() { t.knocked = true })
+		p.knock(t.hop.Endpoint, func() { t.nodeUp = true })
 	}
 	if t.last == MTU {
 		t.tried = append(t.tried, t.passes, t.fails)
@@ -188,6 +209,8 @@ func (t *target) judge() State {
 				t.fails = min(t.fails, size)
 			}
 		}
+	case t.knocked && (!t.pinged || !t.hop.Path.Untunnelled()): // else a router may have refused
+		now = Deaf
 	case t.nodeUp:
 		now = Blocked
 	}
@@ -211,9 +234,16 @@ func (p *Prober) Verdict(cidr netip.Prefix) Verdict {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if t := p.health.targets[cidr]; t != nil {
-		return t.verdict
+		return p.verdictOn(t)
 	}
 	return Verdict{State: Unknown}
+}
+
+func (p *Prober) verdictOn(t *target) Verdict {
+	if t.verdict.State == Down && !p.health.heard {
+		return Verdict{State: Silent}
+	}
+	return t.verdict
 }
 
 // failing names the peers with a fault, some of them twice.

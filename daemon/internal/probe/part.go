@@ -23,6 +23,8 @@ type Part struct {
 	Prober *Prober
 	// Refused returns the kernel's reasons for the podCIDRs that it would not route.
 	Refused func() map[netip.Prefix]error
+	// Explain returns the cause, if this node is known to misroute a podCIDR.
+	Explain func(netip.Prefix) (cause, fix string)
 
 	// unannounced has the topics that change without any notification, and so are
 	// raised when a peer begins to fail. Nothing else is read again: in a large
@@ -82,7 +84,7 @@ func (p *Part) Apply(_ context.Context, pl *plan.Plan, audit bool) (o loop.Outco
 		if planned == nil {
 			continue // it has left since the last round of probes
 		}
-		switch peer := p.Prober.Describe(n, planned, refused); {
+		switch peer := p.describe(n, planned, refused); {
 		case peer.State == status.PeerSkipped:
 			skipped.add(name, peer.Reason, peer.Advice)
 		case peer.Duplicate != "":
@@ -101,6 +103,17 @@ func (p *Part) Apply(_ context.Context, pl *plan.Plan, audit bool) (o loop.Outco
 		o.Learn = func(f *plan.Facts) { f.Proven = proven }
 	}
 	return o
+}
+
+// describe does not blame a peer for what this node does.
+func (p *Part) describe(n *plan.Network, peer *plan.Peer, refused map[netip.Prefix]error) status.Peer {
+	out := p.Prober.Describe(n, peer, refused)
+	for _, r := range out.Routes {
+		if cause, fix := p.Explain(r.PodCIDR); cause != "" && out.State != string(OK) && out.State != status.PeerSkipped {
+			out.Reason, out.Advice = cause, fix
+		}
+	}
+	return out
 }
 
 // Stop leaves the prober with no peer.
@@ -134,14 +147,18 @@ func (s *summary) check(name string, peers int) loop.Check {
 	if s.count > len(s.first) {
 		s.first = append(s.first, fmt.Sprintf("and %d more", s.count-len(s.first)))
 	}
-	return loop.Check{Name: name, Err: errors.New(strings.Join(s.first, "; ")), Advice: s.advice, Quiet: peers > quietAbove && 2*s.count < peers}
+	text := strings.Join(s.first, "; ")
+	if s.count == peers && peers > 1 {
+		text = "all peers fail, so the cause is likely on this node: " + text
+	}
+	return loop.Check{Name: name, Err: errors.New(text), Advice: s.advice, Quiet: peers > quietAbove && 2*s.count < peers}
 }
 
 // Describe lists all peers.
 func (p *Part) Describe(_ context.Context, n *plan.Network, s *status.Status) {
 	refused := p.Refused()
 	for _, peer := range n.Peers {
-		s.Peers = append(s.Peers, p.Prober.Describe(n, peer, refused))
+		s.Peers = append(s.Peers, p.describe(n, peer, refused))
 	}
 }
 
@@ -155,6 +172,7 @@ func (p *Part) Measure(_ context.Context, n *plan.Network, m status.Metrics) {
 		m.Gauge("peers", "Other nodes, by state.", peers[state], "state", state)
 	}
 	probes := p.Prober.Counts()
+	probes[Unknown] += probes[Deaf]
 	for state, result := range map[State]string{OK: "ok", Unknown: "lost", Down: "down", Blocked: "blocked", MTU: "mtu"} {
 		m.Counter("probes_total", "Probes of peers, by result.", probes[state], "result", result)
 	}

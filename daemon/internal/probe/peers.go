@@ -25,7 +25,7 @@ func (p *Prober) Describe(n *plan.Network, peer *plan.Peer, refused map[netip.Pr
 	faulty := false
 	for _, h := range peer.Hops {
 		v := p.Verdict(h.CIDR)
-		route := status.Route{PodCIDR: h.CIDR, Path: string(h.Path), Endpoint: h.Endpoint, State: string(v.State), MTU: h.MTU, WorkingMTU: v.MTU}
+		route := status.Route{PodCIDR: h.CIDR, Path: string(h.Path), Endpoint: h.Endpoint, State: v.Shown(), MTU: h.MTU, WorkingMTU: v.MTU}
 		if err := refused[h.CIDR]; err != nil {
 			route.State, skipped = status.PeerSkipped, cmp.Or(skipped, err)
 		}
@@ -35,17 +35,24 @@ func (p *Prober) Describe(n *plan.Network, peer *plan.Peer, refused map[netip.Pr
 		case v.Fault():
 			faulty, out.State = true, string(v.State)
 			out.Reason, out.Advice = explainFault(n, h, v)
-		case v.State == Unknown:
-			out.State = string(Unknown)
+		case v.State != OK:
+			out.State, out.Reason = string(Unknown), cmp.Or(unmeasured[v.State], out.Reason)
 		}
 	}
 	switch {
+	case skipped != nil && n.Isolation != nil:
+		out.State, out.Reason, out.Advice = status.PeerSkipped, n.Isolation.Error(), plan.IsolationAdvice
 	case skipped != nil:
 		out.State, out.Reason, out.Advice = status.PeerSkipped, skipped.Error(), "Correct or delete that Node, or make both nodes' settings agree"
 	case peer.Waiting:
 		out.State = status.PeerWaiting
 	}
 	return out
+}
+
+var unmeasured = map[State]string{
+	Deaf:   "it answers over the pods' path, but not to ping, so large packets are not checked",
+	Silent: "no node has answered a probe, which may be only a firewall's doing",
 }
 
 func explainFault(n *plan.Network, h plan.Hop, v Verdict) (reason, advice string) {
@@ -85,7 +92,7 @@ func (p *Prober) unproven(n *plan.Network, f inet.Family) (why string) {
 			continue
 		}
 		switch v := p.Verdict(peer.Hops[i].CIDR); v.State {
-		case OK, MTU:
+		case OK, MTU, Deaf:
 			return ""
 		case Blocked:
 			reason, _ := explainFault(n, peer.Hops[i], v)

@@ -137,15 +137,21 @@ func (p *Prober) close() {
 }
 
 func (p *Prober) send(s *socket, to netip.Addr, size int, kind byte, answered func()) {
+	s.send(to, size, kind, p.expect(answered))
+}
+
+// expect returns the token of a new probe.
+func (p *Prober) expect(answered func()) uint64 {
 	p.token++
 	p.pending[p.token] = answered
-	s.send(to, size, kind, p.token)
+	return p.token
 }
 
 func (p *Prober) received(e echo) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if answered := p.pending[e.token]; e.reply && answered != nil {
+		p.health.heard = true
 		answered()
 	}
 	if path := p.direct.paths[e.from]; !e.reply && e.kind == kindDirect && path != nil {

@@ -43,7 +43,7 @@ func Sweep(ctx context.Context, peers []plan.Peer) (map[netip.Prefix]Verdict, er
 		return slices.ContainsFunc(targets, func(t *target) bool { return t.largest < t.hop.MTU })
 	}
 
-	verdicts := map[netip.Prefix]Verdict{}
+	all := slices.Clone(targets)
 	for round := 0; round < sweepRounds && len(targets) > 0 && ctx.Err() == nil; round++ {
 		for _, t := range targets {
 			// Unlocking lets the answers in before they overflow the socket.
@@ -59,12 +59,17 @@ func Sweep(ctx context.Context, peers []plan.Peer) (map[netip.Prefix]Verdict, er
 		clear(p.pending)
 		targets = slices.DeleteFunc(targets, func(t *target) bool {
 			t.judge()
-			if t.verdict.State != Unknown {
-				verdicts[t.hop.CIDR] = t.verdict
-			}
 			return t.verdict.State != Unknown
 		})
 		p.mu.Unlock()
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	verdicts := map[netip.Prefix]Verdict{}
+	for _, t := range all {
+		if t.verdict.State != Unknown {
+			verdicts[t.hop.CIDR] = p.verdictOn(t)
+		}
 	}
 	return verdicts, ctx.Err()
 }

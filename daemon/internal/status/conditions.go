@@ -37,6 +37,8 @@ const (
 	Routes = "Routes"
 	// ForeignRoutes: no other route wins over a peer's.
 	ForeignRoutes = "ForeignRoutes"
+	// PolicyRouting: no routing rule takes packets for pods to another table.
+	PolicyRouting = "PolicyRouting"
 	// PodNetwork: bridge, ports, leases and host ports are in order.
 	PodNetwork = "PodNetwork"
 	// BridgeNetfilter: bridged packets pass through netfilter.

@@ -133,6 +133,9 @@ func (h *Host) RouteDevice(dst netip.Addr) (name string, err error) {
 		if err != nil {
 			return fmt.Errorf("%s: route to %s: %w", h.Name, dst, err)
 		}
+		if via := routes[0].Gw.String(); via == "169.254.255.107" || via == "fe80::6b33:736e:0:0" {
+			return fmt.Errorf("%s: the route to %s is the cluster CIDR's dead end", h.Name, dst)
+		}
 		link, err := netlink.LinkByIndex(routes[0].LinkIndex)
 		if err == nil {
 			name = link.Attrs().Name

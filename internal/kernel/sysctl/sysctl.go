@@ -4,6 +4,7 @@ package sysctl
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"k3snet.io/k3snet/internal/kernel/files"
@@ -91,18 +92,26 @@ func ForwardIPv6(bridge string) (changed bool, err error) {
 	if err != nil {
 		return false, err
 	}
+	notUplink := func(link string) bool {
+		return link == "all" || link == "default" || link == "lo" || link == bridge || isContainerVeth(link)
+	}
+	if err := KeepAdvertisements(slices.DeleteFunc(links, notUplink)); err != nil {
+		return false, err
+	}
+	return Ensure(forwarding, "1")
+}
+
+// KeepAdvertisements has those links that take router advertisements do so with forwarding on too.
+func KeepAdvertisements(links []string) error {
 	for _, link := range links {
-		if link == "all" || link == "default" || link == "lo" || link == bridge || isContainerVeth(link) {
-			continue
-		}
 		if now, _ := Get(IPv6(link, "accept_ra")); now != "1" {
 			continue
 		}
 		if err := SetIfPresent(IPv6(link, "accept_ra"), "2"); err != nil {
-			return false, err
+			return err
 		}
 	}
-	return Ensure(forwarding, "1")
+	return nil
 }
 
 // isContainerVeth knows the names that k3snet, the bridge plugin and Docker make.

@@ -71,6 +71,8 @@ var checks = []check{
 	{"forward-accept", checkForwardAccept},
 	{"foreign-firewall", checkForeignFirewall},
 	{"peer-filter", checkPeerFilter},
+	{"route-lookups", checkRouteLookups},
+	{"pod-egress", checkEgress},
 	{"peers-up", checkPeersUp},
 	{"tunnel-port", checkTunnelPort},
 	{"pod-routes", checkPodRoutes},

@@ -45,6 +45,9 @@ type facts struct {
 	client *kube.Client
 	nodes  cluster.View
 
+	// unanswered has the podCIDRs in which nothing answered doctor's probes.
+	unanswered map[netip.Prefix]bool
+
 	probeErr     error
 	firewallErr  error
 	legacy       []xt.Listing
@@ -124,7 +127,10 @@ func (f *facts) workOutStatus(ctx context.Context, nodesErr error) {
 		s.Conditions = []status.Condition{{Name: "Plan", Message: err.Error(), Advice: "the daemon waits or ends for the same reason: check the node's name, podCIDRs and interface"}}
 		return
 	}
-	s.Node.PodCIDRs, s.Node.Addresses = n.PodCIDRs, n.Offer.Local.List()
+	s.Node.PodCIDRs, s.Node.Addresses, s.Node.Interface = n.PodCIDRs, n.Offer.Local.List(), n.Uplink.Link().Name
+	if n.Isolation != nil {
+		s.Conditions = []status.Condition{{Name: status.Uplink, Message: n.Isolation.Error(), Advice: plan.IsolationAdvice}}
+	}
 	unprobed := probe.New()
 	for _, peer := range n.Peers {
 		s.Peers = append(s.Peers, unprobed.Describe(n, peer, nil))
@@ -137,15 +143,22 @@ func (f *facts) network() (*plan.Network, error) {
 	if f.nodes.Node(name) == nil {
 		return nil, fmt.Errorf("there is no node named %q", name)
 	}
-	h, err := host.Read(f.conn, &f.cfg)
-	if err != nil {
-		return nil, err
+	// The first plan says whose ways the kernel is to be asked about.
+	var n *plan.Network
+	for range 2 {
+		h, err := host.Read(f.conn, &f.cfg, n)
+		if err != nil {
+			return nil, err
+		}
+		p := plan.Make(plan.Facts{
+			Config: &f.cfg, Name: name, Nodes: f.nodes.Nodes, Synced: true, Host: h, APIServer: membership.APIServer(f.client),
+		})
+		if p.Proposed == nil {
+			return nil, cmp.Or(p.Unplanned, p.Withheld)
+		}
+		n = p.Proposed
 	}
-	p := plan.Make(plan.Facts{Config: &f.cfg, Name: name, Nodes: f.nodes.Nodes, Synced: true, Host: h, APIServer: membership.APIServer(f.client)})
-	if p.Proposed == nil {
-		return nil, cmp.Or(p.Unplanned, p.Withheld)
-	}
-	return p.Proposed, nil
+	return n, nil
 }
 
 // unplanned says why the node's ranges and peers are not known, if they are not.
@@ -191,11 +204,18 @@ func (f *facts) probe(ctx context.Context) error {
 	for _, c := range candidates[:min(maxProbed, len(candidates))] {
 		r := c.route
 		routes[r.PodCIDR] = r
-		peers = append(peers, plan.Peer{Node: c.peer, Hops: []plan.Hop{{CIDR: r.PodCIDR, Path: plan.Path(r.Path), Endpoint: r.Endpoint, MTU: r.MTU}}})
+		peers = append(peers, plan.Peer{Node: c.peer, Hops: []plan.Hop{hopOf(r)}})
 	}
 	verdicts, err := probe.Sweep(ctx, peers)
+	f.unanswered = map[netip.Prefix]bool{}
 	for cidr, v := range verdicts {
-		routes[cidr].State, routes[cidr].WorkingMTU = string(v.State), v.MTU
+		if v.State == probe.Down || v.State == probe.Blocked || v.State == probe.Silent {
+			f.unanswered[cidr] = true
+		}
+		// The daemon knows more of a silent peer: whether any has answered before.
+		if r := routes[cidr]; v.State != probe.Silent || r.State != string(probe.Down) {
+			r.State, r.WorkingMTU = v.Shown(), v.MTU
+		}
 	}
 	if errors.Is(err, fs.ErrPermission) {
 		return errNoRights

@@ -39,7 +39,9 @@ func checkDaemon(_ context.Context, f *facts) ([]Finding, error) {
 }
 
 // ownChecks are the conditions on which another check says more.
-var ownChecks = []string{status.Credentials, status.BridgeNetfilter, status.ConflistInForce, status.Peers, status.PeerProbes}
+var ownChecks = []string{
+	status.Credentials, status.BridgeNetfilter, status.ConflistInForce, status.PolicyRouting, status.Peers, status.PeerProbes,
+}
 
 func checkConditions(_ context.Context, f *facts) (findings []Finding, err error) {
 	for _, c := range f.status.Conditions {

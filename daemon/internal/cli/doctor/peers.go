@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -10,6 +11,7 @@ import (
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/probe"
 	"k3snet.io/k3snet/daemon/internal/status"
+	"k3snet.io/k3snet/internal/inet"
 )
 
 func checkDuplicates(_ context.Context, f *facts) (findings []Finding, _ error) {
@@ -59,6 +61,7 @@ func checkSkipped(_ context.Context, f *facts) (findings []Finding, _ error) {
 		switch {
 		case p.State == status.PeerWaiting:
 			findings = append(findings, Finding{cause, "run doctor on that node, or delete the Node if it is gone"})
+		case p.Advice == plan.IsolationAdvice: // the condition Uplink says it
 		case p.State == status.PeerSkipped && p.Duplicate != f.status.Node.Name && !p.Disagrees:
 			findings = append(findings, Finding{cause, "correct that node's podCIDRs, addresses or annotations, or delete the Node if it is gone"})
 		}
@@ -112,13 +115,44 @@ func (f *facts) routesIn(state probe.State, describe func(status.Peer, status.Ro
 	return findings, f.probeErr
 }
 
+// allIn reports whether there are several peers with routes, and all have one in a state.
+func (f *facts) allIn(state probe.State) bool {
+	count := 0
+	for _, p := range f.status.Peers {
+		if slices.ContainsFunc(p.Routes, func(r status.Route) bool { return r.State == string(state) }) {
+			count++
+		} else if len(p.Routes) > 0 {
+			return false
+		}
+	}
+	return count > 1
+}
+
+// unmeasured says so if a peer is not known to be faulty, but gave no answer to a ping.
+func (f *facts) unmeasured() error {
+	for _, p := range f.status.Peers {
+		if slices.ContainsFunc(p.Routes, func(r status.Route) bool { return r.State == string(probe.Unknown) && f.unanswered[r.PodCIDR] }) {
+			return errors.New("no node answers a probe, which may be only a firewall's doing; smoke-test tries real pods")
+		}
+	}
+	return f.probeErr
+}
+
 func checkPeersUp(_ context.Context, f *facts) ([]Finding, error) {
-	return f.routesIn(probe.Down, func(p status.Peer, r status.Route) (Finding, bool) {
+	all := f.allIn(probe.Down)
+	findings, _ := f.routesIn(probe.Down, func(p status.Peer, r status.Route) (Finding, bool) {
+		if all {
+			return Finding{
+				fmt.Sprintf("this node is cut off: no other node answers it in %s", inet.FamilyOf(r.Endpoint)),
+				"check this node's uplink " + f.status.Node.Interface + ", and the firewalls and security groups in front of it",
+			}, true
+		}
 		return Finding{
 			fmt.Sprintf("node %s is down or cut off: neither its address %s nor its pod range answers a ping", p.Name, r.Endpoint),
 			"start the node, or delete its Node if it is gone; if it is up, the network blocks both ICMP and pod traffic to it",
 		}, true
 	})
+	return findings, f.unmeasured()
 }
 
 func tunnelled(r status.Route) bool {
@@ -126,10 +160,18 @@ func tunnelled(r status.Route) bool {
 }
 
 func checkTunnelPort(_ context.Context, f *facts) ([]Finding, error) {
+	all := f.allIn(probe.Blocked)
 	return f.routesIn(probe.Blocked, func(p status.Peer, r status.Route) (Finding, bool) {
 		port, others := f.cfg.VXLAN.Port, "a daemon there with another VNI or port, or a peer filter that does not know this node's address"
 		if r.Path == string(plan.WireGuard) {
 			port, others = f.cfg.WireGuard.Port, "a stopped daemon there, or another key or preshared key"
+		}
+		if all {
+			return Finding{
+				fmt.Sprintf("all other nodes answer, but none through the %s tunnel: UDP port %d is blocked at this node, or everywhere", r.Path, port),
+				fmt.Sprintf("open UDP %d both ways in this node's security group and firewall; it looks the same if its address, "+
+					"VNI, port or key is not what the others expect", port),
+			}, tunnelled(r)
 		}
 		return Finding{
 			fmt.Sprintf("node %s answers at %s but not through the %s tunnel: UDP port %d is blocked", p.Name, r.Endpoint, r.Path, port),

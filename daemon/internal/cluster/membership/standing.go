@@ -37,14 +37,21 @@ func (s *Standing) Apply(_ context.Context, p *plan.Plan, _ bool) (o loop.Outcom
 	if _, ok := errors.AsType[plan.OfferError](unplanned); ok {
 		advice = "Correct the annotation or the address"
 	}
-	o.Found(status.Uplink, unplanned, loop.Unready, advice)
+	if unplanned == nil && p.Network != nil {
+		o.Found(status.Uplink, p.Network.Isolation, loop.Degraded, plan.IsolationAdvice)
+	} else {
+		o.Found(status.Uplink, unplanned, loop.Unready, advice)
+	}
 
 	if n := p.Network; n != nil {
 		narrow = n.MTUWarning
-		if now := fmt.Sprint(n.Term, n.Offer.Public, n.Pods.MTU); now != s.logged {
+		if now := fmt.Sprint(n.Term, n.Offer.Public, n.Pods.MTU, n.Overlap); now != s.logged {
 			s.logged = now
 			slog.Info("this node", "podCIDRs", n.PodCIDRs, "interface", n.Uplink.Link().Name,
 				"addresses", n.Offer.Local.List(), "public", n.Offer.Public.List(), "mtu", n.Pods.MTU)
+			if n.Overlap != nil {
+				slog.Warn(n.Overlap.Error())
+			}
 		}
 	}
 	o.Found(status.PodMTU, narrow, loop.Degraded, "Raise the underlay's MTU, or use a backend with less overhead")

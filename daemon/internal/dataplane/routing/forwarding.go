@@ -19,14 +19,13 @@ import (
 type Forwarding struct {
 	loop.OwnsNothing
 	written []plan.Sysctl
-	// advertised is the uplink, if it is known to take router advertisements.
-	advertised string
+	links   []string
 }
 
 // Apply writes the settings that are not as planned.
 func (f *Forwarding) Apply(_ context.Context, p *plan.Plan, audit bool) (o loop.Outcome) {
 	n, want := p.Network, p.Network.Forwarding()
-	if !audit && slices.Equal(want, f.written) {
+	if !audit && slices.Equal(want, f.written) && slices.Equal(n.Links, f.links) {
 		return o
 	}
 	changed, err := ensureSysctls(want)
@@ -35,9 +34,9 @@ func (f *Forwarding) Apply(_ context.Context, p *plan.Plan, audit bool) (o loop.
 		if errors.Is(failed, fs.ErrNotExist) {
 			failed = fmt.Errorf("this node has IPv6 pods, but its kernel has IPv6 turned off: %w", failed)
 		}
-		changed, err = changed || did, errors.Join(err, failed, f.followUplink(n.Uplink.Link().Name))
+		changed, err = changed || did, errors.Join(err, failed, sysctl.KeepAdvertisements(n.Links))
 	}
-	f.written = want
+	f.written, f.links = want, n.Links
 	o.Tried(status.Forwarding, err, loop.Unready, "In a container, mount the host's /proc/sys/net at /host/proc/sys/net")
 	o.RepairedIf(changed && err == nil && p.Gate.Served, "sysctl")
 	return o
@@ -49,17 +48,4 @@ func ensureSysctls(settings []plan.Sysctl) (changed bool, err error) {
 		changed, err = changed || did, errors.Join(err, failed)
 	}
 	return changed, err
-}
-
-// followUplink gives an uplink that was made again, and so is back at the
-// kernel's default, the accept_ra that it had.
-func (f *Forwarding) followUplink(name string) (err error) {
-	setting := sysctl.IPv6(name, "accept_ra")
-	switch now, _ := sysctl.Get(setting); {
-	case now == "2":
-		f.advertised = name
-	case now == "1" && f.advertised == name:
-		_, err = sysctl.Ensure(setting, "2")
-	}
-	return err
 }

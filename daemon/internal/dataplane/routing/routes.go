@@ -129,7 +129,7 @@ func (r *Routes) countRoutes(routes []plan.Route, by int32) {
 			kind = unix.RTN_BLACKHOLE
 		}
 		r.routes.count(rtnl.Route{
-			Dst: rt.Dst, Gateway: rt.Gateway, Link: rt.Link, OnLink: rt.OnLink, Metric: rt.Metric, MTU: uint32(rt.MTU),
+			Dst: rt.Dst, Gateway: rt.Gateway, Source: rt.Source, Link: rt.Link, OnLink: rt.OnLink, Metric: rt.Metric, MTU: uint32(rt.MTU),
 			Type: kind, Protocol: layout.RouteProtocol,
 		}, by)
 	}

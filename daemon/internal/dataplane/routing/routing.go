@@ -42,7 +42,8 @@ func (r *Rejections) Apply(_ context.Context, p *plan.Plan, _ bool) (o loop.Outc
 		return o
 	}
 	old, err := r.Conn.Routes(func(rt rtnl.Route) bool {
-		return rt.Protocol == layout.RouteProtocol && rt.Type == unix.RTN_UNREACHABLE && !slices.Contains(p.ClusterCIDRs, rt.Dst)
+		rejects := rt.Type == unix.RTN_UNREACHABLE || rt.Metric == plan.DeadEndMetric
+		return rt.Protocol == layout.RouteProtocol && rejects && !slices.Contains(p.ClusterCIDRs, rt.Dst)
 	})
 	if err == nil {
 		err = rtnl.DeleteAll(r.Conn, old)

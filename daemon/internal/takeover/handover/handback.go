@@ -71,7 +71,7 @@ func (h site) releaseRoutes() error {
 	}
 	slices.SortFunc(ours, func(a, b rtnl.Route) int { return cmp.Compare(a.Metric, b.Metric) })
 	for _, rt := range ours {
-		if !taken[rt.Dst] {
+		if !taken[rt.Dst] && rt.Metric != plan.DeadEndMetric {
 			taken[rt.Dst] = true
 			rt.Protocol, rt.Metric = unix.RTPROT_BOOT, flannel.RouteMetric(rt.Dst)
 			theirs = append(theirs, rt)
