@@ -66,7 +66,7 @@ type Network struct {
 
 func (n Network) inner() pods.Network {
 	return pods.Network{
-		PodSettings: n.Node.settings(), Name: n.Name, Standalone: n.Standalone, DataDir: n.DataDir, Ranges: n.Ranges,
+		PodSettings: n.settings(), Name: n.Name, Standalone: n.Standalone, DataDir: n.DataDir, Ranges: n.Ranges,
 	}
 }
 
