@@ -6,7 +6,7 @@
 set -u
 cd "$(dirname "$0")/.." || exit
 PATH=$PATH:$PWD/.tools/bin:/usr/sbin:/sbin
-debs='' condas='' kernel='' image='' promtool='' status=0
+debs='' condas='' kernel='' image='' promtool='' old_iptables='' status=0
 
 have() { command -v "$1" >/dev/null || [ -e "$1" ]; }
 # deb and conda take a program or an absolute path, and the package that has it.
@@ -69,6 +69,10 @@ for group; do
 	alerts)
 		have promtool || have .tools/promtool || promtool=prometheus
 		;;
+	old-iptables)
+		deb /usr/share/keyrings/debian-archive-keyring.gpg debian-archive-keyring
+		[ -d .tools/iptables-1.8.7 ] || old_iptables=yes
+		;;
 	race)
 		deb gcc gcc
 		deb /usr/include/stdlib.h libc6-dev
@@ -113,7 +117,25 @@ unpack_promtool() (
 	quietly apt-get download "$package" && dpkg -x ./*.deb . && mv usr/bin/promtool .. && cd .. && rm -r promtool.new
 )
 
-if [ -n "$debs$kernel$promtool" ] && have apt-get; then
+# Debian 11's iptables comes from the mirror that apt already uses, through lists
+# of its own, so that nothing of that release can ever be installed.
+unpack_old_iptables() (
+	# shellcheck disable=SC2016 # apt fills it in
+	mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -n 1)
+	[ -n "$mirror" ] || exit
+	rm -rf .tools/iptables.new
+	mkdir -p .tools/iptables.new/apt/partial && cd .tools/iptables.new || exit
+	echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror bullseye main" >sources.list
+	set -- -o "Dir::Etc::SourceList=$PWD/sources.list" -o Dir::Etc::SourceParts=/dev/null -o "Dir::State::Lists=$PWD/apt" \
+		-o "Dir::Cache=$PWD/apt" -o Dir::State::Status=/dev/null -o Acquire::Languages=none
+	quietly apt-get "$@" update && quietly apt-get "$@" download iptables libxtables12 || exit
+	for package in ./*.deb; do
+		dpkg -x "$package" . || exit
+	done
+	rm -r apt sources.list ./*.deb && mv ../iptables.new ../iptables-1.8.7
+)
+
+if [ -n "$debs$kernel$promtool$old_iptables" ] && have apt-get; then
 	apt_get update
 fi
 if [ -n "$debs" ]; then
@@ -128,6 +150,10 @@ fi
 if [ -n "$promtool" ]; then
 	echo "Unpacking Debian's promtool into .tools"
 	{ have apt-get && unpack_promtool; } || lack "promtool, from Debian's $promtool"
+fi
+if [ -n "$old_iptables" ]; then
+	echo "Unpacking Debian 11's iptables into .tools/iptables-1.8.7"
+	{ have apt-get && unpack_old_iptables; } || lack "Debian 11's iptables"
 fi
 if [ -n "$image" ]; then
 	make -s debs || lack "Debian's packages for the image"
