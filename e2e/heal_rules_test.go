@@ -29,15 +29,15 @@ var editedChains = map[string]editedChain{
 	"forward": {"nftables", "iptables-nft", "filter", "K3SNET-FORWARD", []ruleEdit{
 		{"-j ACCEPT", "-j DROP"}, {"-i cni0", ""},
 	}},
-	// iptables-legacy announces nothing. These edits change the table's size, which the daemon polls.
+	// iptables-legacy announces nothing, and the first edit keeps even the table's size.
 	"forward-legacy": {"nftables", "iptables-legacy", "filter", "K3SNET-FORWARD", []ruleEdit{
-		{"-j ACCEPT", "-m conntrack --ctstate INVALID -j ACCEPT"}, {"-j ACCEPT", "-j LOG"},
+		{"-j ACCEPT", "-j DROP"}, {"-j ACCEPT", "-m conntrack --ctstate INVALID -j ACCEPT"}, {"-j ACCEPT", "-j LOG"},
 	}},
 	"iptables": {"iptables", "iptables-nft", "nat", "K3SNET-POSTROUTING", []ruleEdit{
 		{"-j MASQUERADE --random-fully", "-j RETURN"}, {"-p tcp", "-p udp"},
 	}},
 	"iptables-host-ports": {"iptables", "iptables-nft", "nat", "K3SNET-HP-MAIN", []ruleEdit{
-		{"--dport 8080", ""}, {"--to-destination 10.42.1.", "--to-destination 10.42.2."},
+		{"-m multiport --dports 8080", ""}, {"--to-destination 10.42.1.", "--to-destination 10.42.2."},
 	}},
 }
 

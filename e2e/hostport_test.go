@@ -275,7 +275,7 @@ func TestHostPortRulesAreKnownByWhatTheyMatch(t *testing.T) {
 			"nftables": `nft 'flush chain inet k3snet-hostports prerouting; table inet k3snet-hostports { chain prerouting {
 				ip daddr 127.0.0.0/8 return comment "not on 127.0.0.0/8"; ip6 daddr ::1 return comment "not on ::1/128";
 				fib daddr type local return comment "to a local address"; }; }'`,
-			"iptables": `for f in nft legacy; do iptables-$f-save | sed 's/--dport 8080/--dport 8079/' | iptables-$f-restore; done`,
+			"iptables": `for f in nft legacy; do iptables-$f-save | sed 's/--dports 8080/--dports 8079/' | iptables-$f-restore; done`,
 		}[node.Firewall])
 		wantRefused(t, l.Outside, n.IP(lab.V4), 8080)
 		n.repair(node, "hostport")

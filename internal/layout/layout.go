@@ -23,9 +23,13 @@ const Bridge = "cni0"
 // RouteProtocol marks the routes that k3snet owns.
 const RouteProtocol = 107
 
-// ForwardMark tells iptables' FORWARD chain which packets to accept. kube-proxy,
+// ForwardMark tells iptables' FORWARD chain which connections to accept. kube-proxy,
 // portmap, kube-router, Calico, Cilium and Tailscale use other bits.
 const ForwardMark = 0x1000
+
+// NATMarks are for iptables-nft and iptables-legacy. A packet has one only from the
+// end of that flavour's nat POSTROUTING chain to the start of ours.
+var NATMarks = [2]uint32{0x1000, 0x400}
 
 // The nftables tables. Each has one writer.
 const (

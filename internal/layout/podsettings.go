@@ -21,6 +21,9 @@ type PodSettings struct {
 
 	// Firewall is nftables or iptables.
 	Firewall string `json:"firewall,omitempty"`
+	// IPTables is nft or legacy, if host ports belong in that flavour of iptables
+	// whatever the firewall.
+	IPTables string `json:"iptables,omitempty"`
 	// HostPortCIDRs hold the local addresses where a host port with no hostIP
 	// answers. 0.0.0.0/0 and ::/0 mean all but loopback.
 	HostPortCIDRs []netip.Prefix `json:"hostPortCIDRs,omitempty"`

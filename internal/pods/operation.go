@@ -109,6 +109,7 @@ func (op *operation) tag(a Attachment) bridge.Tag {
 
 func (op *operation) portSettings() hostport.Settings {
 	return hostport.Settings{
-		IPTables: op.Firewall == "iptables", CIDRs: op.HostPortCIDRs, Loopback: op.HostPortLoopback, Primary: op.PrimaryAddresses,
+		IPTables: op.Firewall == "iptables", Flavour: op.IPTables,
+		CIDRs: op.HostPortCIDRs, Loopback: op.HostPortLoopback, Primary: op.PrimaryAddresses,
 	}
 }

@@ -74,6 +74,8 @@ type Node struct {
 	InterfaceCanReach netip.Addr
 	PublicIP          netip.Addr
 	PublicIPv6        netip.Addr
+	// MasqueradeAddresses are what pods leave the cluster with; at most one per family.
+	MasqueradeAddresses []netip.Addr
 
 	// PodCIDRs serve clusters that allocate none; at most one per family.
 	PodCIDRs []netip.Prefix

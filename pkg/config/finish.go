@@ -49,6 +49,8 @@ func (l *loader) finish() {
 func (l *loader) warnOfIdleSettings() {
 	c, d := &l.Config, Default()
 	defaults := d.options()
+	ofOneNode := []string{"node.name", "node.publicIP", "node.publicIPv6", "node.masqueradeAddresses", "node.podCIDRs"}
+	unmasqueraded := func(a netip.Addr) bool { return !c.Masquerade.For(a) }
 	for i, o := range l.options {
 		from, given := l.origins[o.key]
 		if !given || slices.Equal(o.get(), defaults[i].get()) {
@@ -64,13 +66,15 @@ func (l *loader) warnOfIdleSettings() {
 			l.warnf("%s has no effect while vxlan.peerFilter is false", from.name)
 		case section == "masquerade" && o.kind != kindBool && c.Masquerade.PerFamily == PerFamily{}:
 			l.warnf("%s has no effect while masquerade is off", from.name)
+		case o.key == "node.masqueradeAddresses" && slices.ContainsFunc(c.Node.MasqueradeAddresses, unmasqueraded):
+			l.warnf("%s has no effect while masquerade is off for its family", from.name)
 		case o.key == "health.bind" && c.Health.Port == 0, o.key == "metrics.bind" && c.Metrics.Port == 0:
 			l.warnf("%s has no effect while %s.port is 0", from.name, section)
 		case o.key == "externalIP" && c.Node.NodesFile != "":
 			l.warnf("%s has no effect with a nodes file; list publicAddresses there", from.name)
 		case o.key == "clusterCIDRs" && slices.ContainsFunc(c.ClusterCIDRs, func(p netip.Prefix) bool { return !c.Families.For(p.Addr()) }):
 			l.warnf("%s: a range has no effect, since its family is turned off", from.name)
-		case l.WriteTo != "" && slices.Contains([]string{"node.name", "node.publicIP", "node.publicIPv6", "node.podCIDRs"}, o.key):
+		case l.WriteTo != "" && slices.Contains(ofOneNode, o.key):
 			l.warnf("%s is written as %s, so the file fits this node only", from.name, o.key)
 		}
 	}

@@ -104,6 +104,7 @@ func TestEachOption(t *testing.T) {
 		"node.interfaceRegexps":         {"e{1,2}", func(c *Config) { c.Node.InterfaceRegexps = []string{"e{1,2}"} }},
 		"node.interfaceCanReach":        {"192.0.2.1", func(c *Config) { c.Node.InterfaceCanReach = addr("192.0.2.1") }},
 		"node.publicIP":                 {"192.0.2.2", func(c *Config) { c.Node.PublicIP = addr("192.0.2.2") }},
+		"node.masqueradeAddresses":      {"192.0.2.9", func(c *Config) { c.Node.MasqueradeAddresses = []netip.Addr{addr("192.0.2.9")} }},
 		"node.publicIPv6":               {"fd00::2", func(c *Config) { c.Node.PublicIPv6 = addr("fd00::2") }},
 		"node.podCIDRs":                 {"10.1.0.0/24", func(c *Config) { c.Node.PodCIDRs = cidrs("10.1.0.0/24") }},
 		"node.takeover":                 {"true", func(c *Config) { c.Node.Takeover = true }},

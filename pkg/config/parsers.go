@@ -31,6 +31,14 @@ func publicAddress(ipv4 bool, other string) func(string) (netip.Addr, error) {
 	}
 }
 
+func sourceAddress(s string) (netip.Addr, error) {
+	a, err := document.Addr(s)
+	if err == nil && !a.IsGlobalUnicast() {
+		err = fmt.Errorf("%s is no address that the outside could answer", a)
+	}
+	return a, err
+}
+
 func prefixes(p *[]netip.Prefix, parse func(string) (netip.Prefix, error)) value {
 	return commas(list(p, "CIDR", parse))
 }

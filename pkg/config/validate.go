@@ -109,5 +109,7 @@ func (c *Config) contradictions() (problems []problem) {
 	}
 	own("node.publicIP", n.PublicIP)
 	own("node.publicIPv6", n.PublicIPv6)
+	check(len(inet.PairOf(n.MasqueradeAddresses...).List()) < len(n.MasqueradeAddresses), keys{"node.masqueradeAddresses"},
+		"%s has more than one address of a family")
 	return problems
 }

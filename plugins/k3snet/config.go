@@ -184,7 +184,7 @@ func (cfg config) standalone() (pods.Network, error) {
 		}
 		return n, nil
 	}
-	n.Firewall, n.PrimaryAddresses = node.Firewall, node.PrimaryAddresses
+	n.Firewall, n.IPTables, n.PrimaryAddresses = node.Firewall, node.IPTables, node.PrimaryAddresses
 	n.HostPortCIDRs, n.HostPortLoopback = node.HostPortCIDRs, node.HostPortLoopback
 	return n, cfg.agrees(n.PodSettings)
 }

@@ -85,7 +85,8 @@ func (r *reader) addLink(index int, addresses []netip.Prefix) bool {
 		return false
 	}
 	r.host.Links = append(r.host.Links, plan.Link{
-		Index: index, Name: l.Name, MTU: l.MTU, Loopback: l.Loopback, Ethernet: l.Ethernet, StrictRP: sysctl.StrictRP(l.Name), Addresses: addresses,
+		Index: index, Name: l.Name, MTU: l.MTU, Loopback: l.Loopback, Dummy: l.Kind == "dummy", Ethernet: l.Ethernet,
+		StrictRP: sysctl.StrictRP(l.Name), Addresses: addresses,
 	})
 	return true
 }
@@ -95,7 +96,9 @@ func (r *reader) keep(hops []rtnl.Route) (routes []plan.HostRoute) {
 	for _, hop := range hops {
 		foreign := hop.Type == unix.RTN_UNICAST && hop.Protocol != layout.RouteProtocol
 		if foreign && (r.host.Link(hop.Link).Index != 0 || r.addLink(hop.Link, nil)) {
-			routes = append(routes, plan.HostRoute{Dst: hop.Dst, Gateway: hop.Gateway, Link: hop.Link, MTU: int(hop.MTU)})
+			routes = append(routes, plan.HostRoute{
+				Dst: hop.Dst, Gateway: hop.Gateway, Source: hop.Source, Link: hop.Link, MTU: int(hop.MTU),
+			})
 		}
 	}
 	return routes

@@ -27,11 +27,13 @@ const (
 	Sysctls
 	// Pods is the bridge, its ports and the host ports.
 	Pods
+	// NAT is the host's own rules in iptables' nat tables.
+	NAT
 	// Poll is raised every two seconds, for what sends no notification.
 	Poll
 
 	// routine topics come with every pod, and must not use up the allowance for repairs.
-	routine = Sysctls | Pods
+	routine = Sysctls | Pods | NAT
 	// periodic topics are raised every minute, to back up the notifications. Forward
 	// is not among them, so that an idle daemon never takes iptables' lock.
 	periodic = Host | Routes | Rules | Forwarding | Pods

@@ -3,6 +3,7 @@ package plan
 import (
 	"net/netip"
 
+	"k3snet.io/k3snet/daemon/internal/plan/ruleset"
 	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/pkg/config"
 )
@@ -13,6 +14,9 @@ type Facts struct {
 	Config *config.Config
 	// Firewall is the mode in use, which is never auto.
 	Firewall config.FirewallMode
+	// PortsIn names the flavour of iptables that host ports belong in, if any.
+	PortsIn string
+	HostNAT ruleset.HostNAT
 
 	// Name is this node's. Nodes are sorted by name.
 	Name  string

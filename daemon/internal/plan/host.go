@@ -27,10 +27,10 @@ type Host struct {
 
 // Link is a network interface.
 type Link struct {
-	Index              int
-	Name               string
-	MTU                int
-	Loopback, Ethernet bool
+	Index                     int
+	Name                      string
+	MTU                       int
+	Loopback, Dummy, Ethernet bool
 	// StrictRP is set if the kernel drops IPv4 packets that arrive here from a
 	// source that it routes elsewhere.
 	StrictRP bool
@@ -42,8 +42,10 @@ type Link struct {
 type HostRoute struct {
 	Dst     netip.Prefix
 	Gateway netip.Addr
-	Link    int
-	MTU     int
+	// Source is the preferred one, if the route names any.
+	Source netip.Addr
+	Link   int
+	MTU    int
 }
 
 func (l Link) has(a netip.Addr) bool {

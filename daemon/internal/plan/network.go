@@ -8,7 +8,6 @@ import (
 	"k3snet.io/k3snet/daemon/internal/plan/ruleset"
 	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/layout"
-	"k3snet.io/k3snet/pkg/config"
 )
 
 // Network is the node's part of the pod network.
@@ -69,25 +68,11 @@ func makeNetwork(f Facts, self *Node, peers *peerTable) *Network {
 		n.StandIn = StandIn(n.Offer.Local[inet.IPv4])
 	}
 	n.Rejects = n.rejects(cfg, preferred == External || count.external > 0)
-	n.Rules = rules(cfg, n, from.addresses)
+	n.Rules = rules(f, n, from.addresses)
 	n.Pods = podSettings(f, n)
 	n.Pods.MTU, n.MTUWarning = from.podMTU(n.Tunnels, f.Ownership.Adopted)
 	n.SubnetEnv = layout.SubnetEnv(cfg.ClusterCIDRs, n.PodCIDRs, n.Pods.MTU, cfg.Masquerade.For(n.PodCIDRs[0].Addr()))
 	return n
-}
-
-func rules(cfg *config.Config, n *Network, addresses []netip.Addr) *ruleset.Ruleset {
-	in := ruleset.Subject{
-		Config: cfg, PodCIDRs: n.PodCIDRs, Addresses: addresses, Local: n.Offer.Local, Public: n.Offer.Public,
-		WireGuard: n.Offer.Accepts(WireGuard), Encrypted: n.Offer.encrypted(),
-	}
-	for _, f := range inet.Families {
-		in.Uplinks[f], in.VXLAN[f] = n.Uplink.Links[f].Name, n.Offer.MACs[f] != inet.MAC{}
-	}
-	for _, t := range n.Tunnels {
-		in.Tunnels = append(in.Tunnels, t.Device.Name)
-	}
-	return ruleset.Build(in)
 }
 
 func podSettings(f Facts, n *Network) layout.PodSettings {
@@ -95,7 +80,7 @@ func podSettings(f Facts, n *Network) layout.PodSettings {
 	s := layout.PodSettings{
 		Ready: true, Bridge: cfg.Bridge, HairpinMode: cfg.HairpinMode, PodCIDRs: n.PodCIDRs, BigTCP: cfg.BigTCP,
 		Firewall: string(f.Firewall), HostPortCIDRs: slices.Clone(cfg.HostPorts.CIDRs), HostPortLoopback: cfg.HostPorts.Loopback,
-		PrimaryAddresses: n.Uplink.Local.List(), ClusterCIDRs: cfg.ClusterCIDRs,
+		PrimaryAddresses: n.Uplink.Local.List(), ClusterCIDRs: cfg.ClusterCIDRs, IPTables: f.PortsIn,
 		Reclaim: f.Files != nil && (f.Files.CallsUs || f.Files.InForce == ""),
 	}
 	if cfg.HostPorts.Primary {

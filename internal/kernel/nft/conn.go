@@ -152,6 +152,8 @@ type Event struct {
 	// Chain is set if the change was to a chain or to one of its rules.
 	Chain        string
 	TableDeleted bool
+	// Accepts is set if the change was to a rule with that verdict.
+	Accepts bool
 	// Own means that the Conn made the change.
 	Own bool
 }
@@ -167,6 +169,7 @@ func (c *Conn) Event(m netlink.Message) (Event, bool) {
 	switch kind {
 	case unix.NFT_MSG_NEWRULE, unix.NFT_MSG_DELRULE:
 		e.Chain = text(attribute(m.Data[headerSize:], unix.NFTA_RULE_CHAIN))
+		e.Accepts = parseRule(m).Verdict() == Accept
 	case unix.NFT_MSG_NEWCHAIN, unix.NFT_MSG_DELCHAIN:
 		e.Chain = text(attribute(m.Data[headerSize:], unix.NFTA_CHAIN_NAME))
 	}

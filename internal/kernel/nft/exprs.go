@@ -116,9 +116,12 @@ func word(n uint32) []byte { return binary.NativeEndian.AppendUint32(nil, n) }
 // IsFamily matches the packets of one family in an Inet table.
 func IsFamily(f inet.Family) Exprs { return Meta(expr.MetaKeyNFPROTO, 1).Is(byte(FamilyOf(f))) }
 
+func connection(key expr.CtKey) Field {
+	return Field{4, func(register uint32) Exprs { return Exprs{&expr.Ct{Key: key, Register: register}} }}
+}
+
 func connectionHas(key expr.CtKey, bits uint32) Exprs {
-	field := Field{4, func(register uint32) Exprs { return Exprs{&expr.Ct{Key: key, Register: register}} }}
-	return field.Masked(word(bits)).IsNot(word(0)...)
+	return connection(key).Masked(word(bits)).IsNot(word(0)...)
 }
 
 // IsInvalid matches a packet that conntrack cannot place.
@@ -189,10 +192,29 @@ func SetMeta(key expr.MetaKey) Exprs {
 	return Exprs{&expr.Meta{Key: key, SourceRegister: true, Register: first}}
 }
 
-// AddMark sets bits of the packet's mark.
-func AddMark(bits uint32) Exprs {
-	marked := Meta(expr.MetaKeyMARK, 4).bitwise(word(^bits), word(bits))
-	return append(marked.load(first), SetMeta(expr.MetaKeyMARK)...)
+// MarkConnection sets bits of the connection's mark.
+func MarkConnection(bits uint32) Exprs {
+	marked := connection(expr.CtKeyMARK).bitwise(word(^bits), word(bits))
+	return append(marked.load(first), &expr.Ct{Key: expr.CtKeyMARK, SourceRegister: true, Register: first})
+}
+
+// LacksMark matches unless the packet's mark has all of the bits.
+func LacksMark(bits uint32) Exprs {
+	return Meta(expr.MetaKeyMARK, 4).Masked(word(bits)).IsNot(word(bits)...)
+}
+
+// Unmark clears bits of the packet's mark.
+func Unmark(bits uint32) Exprs {
+	return append(Meta(expr.MetaKeyMARK, 4).Masked(word(^bits)).load(first), SetMeta(expr.MetaKeyMARK)...)
+}
+
+// SNAT gives a connection a source address.
+func SNAT(source netip.Addr, randomPorts bool) Exprs {
+	family := uint32(FamilyOf(inet.FamilyOf(source)))
+	return Exprs{
+		&expr.Immediate{Register: first, Data: source.AsSlice()},
+		&expr.NAT{Type: expr.NATTypeSourceNAT, Family: family, RegAddrMin: first, FullyRandom: randomPorts},
+	}
 }
 
 // Masquerade gives a connection the address of the link that it leaves by.

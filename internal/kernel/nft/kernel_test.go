@@ -88,7 +88,8 @@ func everyExpression() map[string]Exprs {
 		"ct state established,related":              IsEstablished(),
 		"ct status dnat counter packets 0 bytes 0":  join(IsTranslated(), Count()),
 		`fib daddr type local`:                      join(IsToLocal()),
-		"meta mark set meta mark | 0x00001000":      AddMark(0x1000),
+		"ct mark set ct mark | 0x00001000":          MarkConnection(0x1000),
+		"meta mark set meta mark & 0xffffefff":      Unmark(0x1000),
 		"ip saddr @nets ip daddr != @nets":          join(is4, InSet("nets", Source(v4)), NotInSet("nets", Destination(v4))),
 		"update @lately { ip saddr }":               join(is4, Record("lately", Source(v4))),
 		"meta l4proto . th dport vmap @ports":       Dispatch("ports", Protocol, DestinationPort),
@@ -326,7 +327,7 @@ func TestEvents(t *testing.T) {
 	settle(t, c, Table{ID: testID, Chains: []Chain{{Name: "a"}}})
 	sh(t, "nft add rule inet t a accept; nft add table ip u; nft delete table ip u")
 	want := []Event{
-		{Table: testID, Own: true}, {Table: testID, Chain: "a", Own: true}, {Table: testID, Chain: "a"},
+		{Table: testID, Own: true}, {Table: testID, Chain: "a", Own: true}, {Table: testID, Chain: "a", Accepts: true},
 		{Table: TableID{IP, "u"}}, {Table: TableID{IP, "u"}, TableDeleted: true},
 	}
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)

@@ -86,6 +86,12 @@ func (c *Conn) Rules(id TableID, chain string) ([]ListedRule, error) {
 	return list(c, question(unix.NFT_MSG_GETRULE, netlink.Dump, id, only...), parseRule)
 }
 
+// Verdicts returns the verdict of each rule of a chain, and keeps nothing else of it.
+func (c *Conn) Verdicts(id TableID, chain string) ([]Verdict, error) {
+	q := question(unix.NFT_MSG_GETRULE, netlink.Dump, id, name(unix.NFTA_RULE_CHAIN, chain))
+	return list(c, q, func(m netlink.Message) Verdict { return parseRule(m).Verdict() })
+}
+
 // Decode returns the expressions of each rule of a chain, without those that the
 // library does not know.
 func (c *Conn) Decode(id TableID, chain string) ([]Exprs, error) {

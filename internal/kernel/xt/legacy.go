@@ -6,9 +6,6 @@ import (
 	"os"
 	"strconv"
 	"strings"
-	"unsafe"
-
-	"golang.org/x/sys/unix"
 
 	"k3snet.io/k3snet/internal/inet"
 )
@@ -43,26 +40,4 @@ func ListLegacy(ctx context.Context) (tables []Listing, err error) {
 		}
 	}
 	return tables, err
-}
-
-// Fingerprint changes with most changes to a legacy table, which the kernel does
-// not announce. It is the kernel's ipt_getinfo: a name, then the offsets of the
-// built-in chains, the number of rules and their size.
-type Fingerprint [84]byte
-
-// LegacyFingerprint runs no program, takes no lock and reads no rule. The table
-// must be one of LegacyTables, or the kernel creates it.
-func LegacyFingerprint(f inet.Family, table string) (info Fingerprint) {
-	copy(info[:31], table)
-	fd, err := unix.Socket([2]int{unix.AF_INET, unix.AF_INET6}[f], unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return info
-	}
-	defer func() { _ = unix.Close(fd) }()
-	const getInfo = 64 // IPT_SO_GET_INFO and IP6T_SO_GET_INFO
-	size := uint32(len(info))
-	level := [2]uintptr{unix.IPPROTO_IP, unix.IPPROTO_IPV6}[f]
-	_, _, _ = unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), level, getInfo,
-		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
-	return info
 }

@@ -12,6 +12,12 @@ import (
 // Spec is a rule as iptables takes it, without "-A CHAIN".
 type Spec string
 
+// ToPort matches a destination port. iptables-nft 1.8.7 cannot read what later ones
+// make of --dport, nor of -m mark, and leaves it out when it saves and restores a table.
+func ToPort(protocol string, port int) string {
+	return fmt.Sprintf("-p %s -m multiport --dports %d", protocol, port)
+}
+
 // Option is one option of a rule, with its values.
 type Option struct {
 	Name     string

@@ -3,6 +3,7 @@ package xt
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -109,16 +110,60 @@ func TestChoose(t *testing.T) {
 func TestLegacyTables(t *testing.T) {
 	kerneltest.Isolate(t)
 	sh(t, "iptables-legacy -t nat -S; iptables-legacy -P FORWARD DROP")
-	before := LegacyFingerprint(inet.IPv4, "filter")
 	tables, err := ListLegacy(t.Context())
 	must(t, err)
 	if len(tables) != 1 || tables[0].Table != "filter" || !strings.Contains(tables[0].Rules, "-P FORWARD DROP") {
 		t.Errorf("got %+v", tables)
 	}
-	unchanged := LegacyFingerprint(inet.IPv4, "filter") == before
-	sh(t, "iptables-legacy -A FORWARD -j ACCEPT")
-	if !unchanged || LegacyFingerprint(inet.IPv4, "filter") == before {
-		t.Error("the fingerprint does not follow the table")
+}
+
+func TestFingerprintFollowsRulesButNotCounters(t *testing.T) {
+	kerneltest.Isolate(t)
+	for _, f := range inet.Families {
+		tool := Tool{Legacy, f}
+		sh(t, "%s -A FORWARD -o a -j ACCEPT", tool)
+		for _, step := range []struct {
+			edit         string
+			whole, small bool
+		}{
+			{"-R FORWARD 1 -o a -c 5 5 -j ACCEPT", false, false},
+			{"-R FORWARD 1 -o a -j DROP", true, false},
+			{"-R FORWARD 1 -o b -j DROP", true, false},
+			{"-P FORWARD DROP", true, false},
+			{"-A FORWARD -j ACCEPT", true, true},
+		} {
+			whole, small := LegacyFingerprint(f, "filter", 1<<20), LegacyFingerprint(f, "filter", 100)
+			sh(t, "%s %s", tool, step.edit)
+			got := [2]bool{LegacyFingerprint(f, "filter", 1<<20) != whole, LegacyFingerprint(f, "filter", 100) != small}
+			if got != [2]bool{step.whole, step.small} || whole.Partial || !small.Partial {
+				t.Errorf("%s %s: changed %v; partial %t and %t", tool, step.edit, got, whole.Partial, small.Partial)
+			}
+		}
+	}
+}
+
+func TestReadNAT(t *testing.T) {
+	kerneltest.Isolate(t)
+	c := &nft.Conn{}
+	defer c.Close()
+	for _, tool := range Tools {
+		for _, step := range []struct{ rules, want string }{
+			{"", "{false []} {false []} {false []}"},
+			{"-N A; $T -N KUBE-B; $T -A POSTROUTING -j A; $T -A INPUT -j ACCEPT", "{false []} {false []} {false []}"},
+			{"-A A -o a -j RETURN; $T -A A -j MASQUERADE; $T -A POSTROUTING -o b", "{false []} {false []} {false [A]}"},
+			{"-N C; $T -A C -o a -j ACCEPT; $T -A KUBE-B -j C; $T -A OUTPUT -j KUBE-B", "{false []} {false [KUBE-B]} {false [A]}"},
+			{"-A KUBE-B -j ACCEPT", "{false []} {true [KUBE-B]} {false [A]}"},
+			{"-I A -j C", "{false []} {true [KUBE-B]} {true [A]}"},
+			{"-A PREROUTING -i a -j RETURN", "{true []} {true [KUBE-B]} {true [A]}"},
+		} {
+			if step.rules != "" {
+				sh(t, `T="%s -t nat"; $T %s`, tool, step.rules)
+			}
+			chains, err := tool.ReadNAT(c)
+			if got := fmt.Sprint(chains[nft.Prerouting], chains[nft.Output], chains[nft.Postrouting]); got != step.want || err != nil {
+				t.Errorf("%s after %q: got %s, %v; want %s", tool, step.rules, got, err, step.want)
+			}
+		}
 	}
 }
 

@@ -56,13 +56,20 @@ func (all backends) clear(names []string) (left []string, changed bool, err erro
 }
 
 // choose picks the backend. The daemon's container has both flavours of iptables
-// and the host may have one, so a recorded choice stands wherever it can be run.
+// and the host may have one, so a recorded choice stands wherever it can be run,
+// unless it was made before the daemon named a flavour.
 func (t Table) choose(ctx context.Context, s Settings, old applied) (string, error) {
-	if !s.IPTables {
-		return backendNFTables, nil
+	runs := func(name string) bool {
+		flavour := xt.Flavour(name)
+		return (flavour == xt.NFT || flavour == xt.Legacy) && flavour.Installed(ctx)
 	}
-	if recorded := old.Backends[0]; recorded != backendNFTables && xt.Flavour(recorded).Installed(ctx) {
+	switch recorded := old.Backends[0]; {
+	case s.IPTables && (s.Flavour == "" || s.Flavour == old.Flavour) && runs(recorded):
 		return recorded, nil
+	case runs(s.Flavour):
+		return s.Flavour, nil
+	case !s.IPTables:
+		return backendNFTables, nil
 	}
 	flavour, err := xt.Choose(ctx, t.NFT)
 	if errors.Is(err, xt.ErrNotInstalled) {

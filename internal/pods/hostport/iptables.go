@@ -74,7 +74,7 @@ func rules(a applied, f inet.Family, entries []Entry) []xt.Line {
 	}
 	pods := map[netip.Addr]bool{}
 	for _, e := range entries {
-		match, target := fmt.Sprintf("-p %s --dport %d", e.Protocol, e.Host.Port()), "DNAT --to-destination "+e.Pod.String()
+		match, target := xt.ToPort(e.Protocol, int(e.Host.Port())), "DNAT --to-destination "+e.Pod.String()
 		switch host := e.Host.Addr(); {
 		case e.anyAddress():
 			for chain := range used {

@@ -79,6 +79,12 @@ func chains(a applied) []nft.Chain {
 	return all
 }
 
+// Sample returns a table with every kind of rule that host ports need in nftables.
+func Sample() nft.Table {
+	a := applied{Settings: Settings{Loopback: true}}
+	return nft.Table{ID: tableID, Sets: sets(nil), Chains: chains(a)}
+}
+
 // translate looks the port up in a map, whose keys start with the given fields.
 func translate(set string, where scope, key ...nft.Field) nft.Rule {
 	f, comment := inet.FamilyOf(where.prefix.Addr()), set+" on "+where.prefix.String()

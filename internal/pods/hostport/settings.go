@@ -12,6 +12,9 @@ import (
 // Settings are the node's part of the rules.
 type Settings struct {
 	IPTables bool `json:"iptables"`
+	// Flavour is the iptables that the ports belong in, if the daemon knows of one.
+	// Without IPTables, nftables serves where that cannot be run.
+	Flavour string `json:"flavour,omitempty"`
 	// CIDRs hold the local addresses where a port with no address answers.
 	CIDRs    []netip.Prefix `json:"cidrs"`
 	Loopback bool           `json:"loopback"`
@@ -52,7 +55,8 @@ func (a applied) next(s Settings, bridge, backend string) applied {
 func (a applied) onlyNFTables() bool { return slices.Equal(a.Backends, []string{backendNFTables}) }
 
 func (s Settings) equal(o Settings) bool {
-	return s.IPTables == o.IPTables && s.Loopback == o.Loopback && slices.Equal(s.CIDRs, o.CIDRs) && slices.Equal(s.Primary, o.Primary)
+	sameBackend := s.IPTables == o.IPTables && s.Flavour == o.Flavour
+	return sameBackend && s.Loopback == o.Loopback && slices.Equal(s.CIDRs, o.CIDRs) && slices.Equal(s.Primary, o.Primary)
 }
 
 func (a applied) equal(o applied) bool {

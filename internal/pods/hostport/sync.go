@@ -48,7 +48,7 @@ func (t Table) sync(ctx context.Context, s Settings, added []Entry) (changed boo
 	all := t.backends(ctx)
 	old, known := readApplied()
 	if !known {
-		old = t.guess(ctx, s.IPTables)
+		old = t.guess(ctx, s.IPTables || s.Flavour != "")
 	}
 	chosen, unusable := t.choose(ctx, s, old)
 	if len(added) > 0 {

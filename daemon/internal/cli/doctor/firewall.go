@@ -14,8 +14,6 @@ import (
 	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/kernel/nft"
-	"k3snet.io/k3snet/internal/kernel/xt"
-	"k3snet.io/k3snet/internal/layout"
 )
 
 // A flow is traffic that the pod network needs.
@@ -30,6 +28,8 @@ type blockage struct {
 	flows []string
 	// port is the tunnel's, if its own packets are dropped.
 	port uint16
+	// needsTracking is set if they would pass with a state.
+	needsTracking bool
 }
 
 // flows returns one of each kind, for each family and path. A range's network
@@ -39,9 +39,6 @@ func (f *facts) flows() (flows []flow) {
 	bridge := f.linkNamed(n.Bridge)
 	forwarded := func(what string, in, out *rulewalk.Link, src, dst netip.Addr) {
 		p := rulewalk.Packet{In: in, Out: out, Src: src, Dst: dst, Protocol: unix.IPPROTO_TCP, Port: 50000}
-		if f.cfg.Firewall.AcceptForward {
-			p.MarkBits = layout.ForwardMark
-		}
 		if in != nil && out != nil {
 			flows = append(flows, flow{what, p})
 		}
@@ -110,21 +107,16 @@ func (f *facts) linkTowards(a netip.Addr) *rulewalk.Link {
 }
 
 // findBlockages follows the flows through every table but ours.
-func (f *facts) findBlockages(ctx context.Context) (blockages []blockage, err error) {
+func (f *facts) findBlockages(ctx context.Context) (blockages []blockage, _ error) {
 	if !f.privileged {
 		return nil, errNoRights
 	}
 	conn := &nft.Conn{}
 	defer conn.Close()
-	// A kernel with no nftables has no such rules either.
-	tables, _ := rulewalk.ReadNFTables(conn)
-	tables = slices.DeleteFunc(tables, func(t *rulewalk.Table) bool { return strings.Contains(t.Name, " k3snet") })
-	f.legacy, err = xt.ListLegacy(ctx)
-	for _, t := range f.legacy {
-		tables = append(tables, rulewalk.ParseIPTables(t.Tool.String(), t.Table, t.Tool.Family == inet.IPv6, t.Rules))
-	}
+	host := rulewalk.ReadHost(ctx, conn)
+	f.legacy = host.Legacy
 	for _, fl := range f.flows() {
-		for _, t := range tables {
+		for _, t := range host.Tables {
 			for _, d := range t.Follow(fl.packet) {
 				i := slices.IndexFunc(blockages, func(b blockage) bool { return b.Drop == d })
 				if i < 0 {
@@ -134,15 +126,17 @@ func (f *facts) findBlockages(ctx context.Context) (blockages []blockage, err er
 					b.flows = append(b.flows, fl.what)
 				}
 				if fl.packet.Protocol == unix.IPPROTO_UDP {
-					blockages[i].port = fl.packet.Port
+					tracked := fl.packet
+					tracked.Untracked = false
+					blockages[i].port, blockages[i].needsTracking = fl.packet.Port, len(t.Contrast(fl.packet, tracked)) > 0
 				}
 			}
 		}
 	}
 	if len(f.status.Node.PodCIDRs) == 0 {
-		err = f.unplanned()
+		return blockages, f.unplanned()
 	}
-	return blockages, err
+	return blockages, host.Err()
 }
 
 func (b blockage) cause() string { return b.String() + " " + strings.Join(b.flows, ", and ") }
@@ -185,10 +179,12 @@ func (f *facts) firewallFix(b blockage) string {
 	}
 	firewalld := strings.HasSuffix(b.Table, "firewalld")
 	switch {
+	case b.needsTracking:
+		return "the port is open, but only to tracked packets: set vxlan.conntrack to true (--vxlan-conntrack)"
 	case b.port != 0 && firewalld:
-		return fmt.Sprintf("firewall-cmd --permanent --add-port=%d/udp, then firewall-cmd --reload; if the port is open already, set vxlan.conntrack to true", b.port)
+		return fmt.Sprintf("firewall-cmd --permanent --add-port=%d/udp, then firewall-cmd --reload", b.port)
 	case b.port != 0:
-		return fmt.Sprintf("accept UDP port %d between the nodes there (see: %s); if it is open to state NEW only, set vxlan.conntrack to true", b.port, show)
+		return fmt.Sprintf("accept UDP port %d between the nodes there (see: %s)", b.port, show)
 	case firewalld:
 		return fmt.Sprintf("firewall-cmd --permanent --zone=trusted --add-source=%s, for each pod range, then firewall-cmd --reload", pods)
 	}

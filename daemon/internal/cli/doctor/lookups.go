@@ -9,6 +9,7 @@ import (
 
 	"k3snet.io/k3snet/daemon/internal/host"
 	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/daemon/internal/plan/ruleset"
 	"k3snet.io/k3snet/daemon/internal/probe"
 	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/internal/inet"
@@ -92,6 +93,12 @@ func (f *facts) underlayFault(tracer *host.Tracer, r *status.Route) *Finding {
 			fmt.Sprintf("this node's ip rule %d sends packets for %s to table %d, and so out of %s instead of the uplink %s",
 				rule, flow.To, rt.Table, link.Name, self.Interface),
 			"put a rule ahead of it that looks the nodes' addresses up in the main table, or make that link the uplink with --iface",
+		}
+	case link.Name != self.Interface && r.Path == string(plan.VXLAN) && f.status.Drops[ruleset.DropCleartext] > 0:
+		return &Finding{
+			fmt.Sprintf("this node's route to %s leads out of %s instead of the uplink %s, so k3snet drops the tunnel's packets",
+				flow.To, link.Name, self.Interface),
+			"bring back the uplink's route, or make that link the uplink with --iface",
 		}
 	case silent && rt.Gateway.IsValid() && f.unresolved(link, rt.Gateway):
 		return &Finding{

@@ -18,7 +18,7 @@ var builtIn = []string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"
 // ParseIPTables reads one table as "iptables -S" prints it.
 func ParseIPTables(tool, name string, ipv6 bool, listing string) *Table {
 	chains := map[string][]rule{}
-	t := &Table{Tool: tool, Name: name, ipv4: !ipv6, ipv6: ipv6, rules: func(chain string) ([]rule, bool) { return chains[chain], true }}
+	t := &Table{Tool: tool, Name: name, ipv4: !ipv6, ipv6: ipv6, rules: func(chain string) ([]rule, error) { return chains[chain], nil }}
 	for line := range strings.Lines(listing) {
 		words := strings.SplitN(strings.TrimSpace(line), " ", 3)
 		if len(words) < 3 {

@@ -44,20 +44,20 @@ type nftTable struct {
 	sets   map[string]*nftSet
 }
 
-func (t *nftTable) rules(chain string) ([]rule, bool) {
+func (t *nftTable) rules(chain string) ([]rule, error) {
 	if rules, ok := t.chains[chain]; ok {
-		return rules, true
+		return rules, nil
 	}
 	list, err := t.conn.Decode(t.id, chain)
 	if err != nil {
-		return nil, false
+		return nil, err
 	}
 	var rules []rule
 	for _, exprs := range list {
 		rules = append(rules, func(p *Packet) (answer, verdict) { return t.judge(exprs, p) })
 	}
 	t.chains[chain] = rules
-	return rules, true
+	return rules, nil
 }
 
 // judge runs a rule as the kernel would, but on registers that know which of

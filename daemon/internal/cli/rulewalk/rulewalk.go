@@ -7,6 +7,7 @@
 package rulewalk
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -64,8 +65,10 @@ type Table struct {
 	Tool, Name string
 	ipv4, ipv6 bool
 	bases      []base
-	// rules returns a chain's rules, or false if they cannot be read.
-	rules func(chain string) ([]rule, bool)
+	// rules returns a chain's rules.
+	rules func(chain string) ([]rule, error)
+	// unread is the first error from rules.
+	unread error
 }
 
 type base struct {
@@ -166,9 +169,10 @@ type ends struct {
 
 func (w *walk) chain(name string, depth int) (end ends) {
 	const deepest = 32
-	rules, ok := w.table.rules(name)
+	rules, err := w.table.rules(name)
+	w.table.unread = cmp.Or(w.table.unread, err)
 	w.budget -= len(rules) + 1
-	if !ok || depth > deepest || w.budget < 0 {
+	if err != nil || depth > deepest || w.budget < 0 {
 		return ends{passes: true}
 	}
 	for i, r := range rules {

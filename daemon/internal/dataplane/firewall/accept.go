@@ -4,65 +4,83 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"sync/atomic"
 
 	"k3snet.io/k3snet/daemon/internal/loop"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/status"
+	"k3snet.io/k3snet/internal/flannel"
 	"k3snet.io/k3snet/internal/kernel"
 	"k3snet.io/k3snet/internal/kernel/nft"
 	"k3snet.io/k3snet/internal/kernel/xt"
 	"k3snet.io/k3snet/internal/kernel/xt/chains"
-	"k3snet.io/k3snet/internal/layout"
 )
 
 // acceptChain goes last, so that policy engines and the administrator's own
 // rules decide first.
-var acceptChain = chains.Chain{Table: "filter", Parent: "FORWARD", Name: "K3SNET-FORWARD", Last: true}
+var acceptChain = chains.Chain{Table: "filter", Parent: "FORWARD", Name: "K3SNET-FORWARD", Last: true, Succeeds: flannel.ForwardChain}
 
 // Accept has pod traffic accepted in each iptables FORWARD chain that exists. It
 // creates none, and runs no program on a host that has none.
 type Accept struct {
 	firewall *Firewall
-	// term is the last one in which the chains were written.
-	term int
+	// written is the last network whose rules were tried, and tried is set once there was one.
+	written *plan.Network
+	tried   atomic.Bool
 }
 
-// Apply has work only in an audit: the rules do not change within a term.
+// Apply has work only in an audit, and when a tunnel comes or goes.
 func (a *Accept) Apply(ctx context.Context, p *plan.Plan, audit bool) (o loop.Outcome) {
-	if !audit {
+	n, last := p.Network, a.written
+	same := last != nil && last.Term == n.Term && slices.Equal(last.Rules.Accepts, n.Rules.Accepts)
+	o.Waiting = !n.DevicesKnown
+	if o.Waiting || same && !audit {
 		return o
-	}
-	rs := p.Network.Rules
-	rules := []chains.Rule{
-		{Spec: xt.Spec(fmt.Sprintf("-i %q -j ACCEPT", rs.Bridge)), Comment: "from pods [k3snet]"},
-		{Spec: xt.Spec(fmt.Sprintf("-m mark --mark %#[1]x/%#[1]x -j ACCEPT", layout.ForwardMark)), Comment: "to pods [k3snet]"},
 	}
 	var conn nft.Conn
 	defer conn.Close()
-	var errs []error
+	var failed, blocked error
 	for _, tool := range xt.Tools {
-		if !rs.Accept[tool.Family] {
-			items, err := acceptChain.Owned(ctx, &conn, tool)
-			errs = append(errs, err, kernel.Remove(items))
-			continue
-		}
-		if !tool.MayHave(&conn, acceptChain.Table, acceptChain.Parent) {
-			continue
-		}
-		changed, err := acceptChain.Ensure(ctx, &conn, tool, rules)
-		if changed {
+		did, err := ensureAccept(ctx, &conn, tool, specs(n.Rules.Accepts, tool.Family))
+		if did.Changed {
 			a.firewall.ranIPTables.Store(true)
 		}
-		harmless := errors.Is(err, xt.ErrNotInstalled) && tool.Flavour == xt.NFT && !dropsByDefault(&conn, tool)
-		if err != nil && !harmless {
-			errs = append(errs, fmt.Errorf("accepting pod traffic in %s's FORWARD chain: %w", tool, err))
+		if did.Blocker != 0 {
+			blocked = errors.Join(blocked, fmt.Errorf("rule %d of %s's FORWARD chain drops all that reaches it, above k3snet's accept",
+				did.Blocker, tool))
 		}
-		o.RepairedIf(changed && err == nil && a.term == p.Network.Term, "forward")
+		failed = errors.Join(failed, err)
+		o.RepairedIf(did.Changed && err == nil && same, "forward")
 	}
-	a.term = p.Network.Term
-	o.Tried(status.ForwardAccept, errors.Join(errs...), loop.Gap,
+	a.written = n
+	if !a.tried.Swap(true) {
+		o.Then = []loop.Part{&a.firewall.Table, &a.firewall.Chains}
+	}
+	if failed == nil {
+		o.Found(status.ForwardAccept, blocked, loop.Degraded,
+			"Pod traffic is lost unless a rule above that one accepts it. Delete that rule, or move it to the end of the chain")
+		return o
+	}
+	o.Tried(status.ForwardAccept, failed, loop.Gap,
 		"Pod traffic is lost if that chain drops it. Install iptables, or accept the traffic yourself and turn firewall.acceptForward off")
 	return o
+}
+
+func ensureAccept(ctx context.Context, conn *nft.Conn, tool xt.Tool, rules []chains.Rule) (did chains.Result, err error) {
+	if len(rules) == 0 {
+		items, err := acceptChain.Owned(ctx, conn, tool)
+		return did, errors.Join(err, kernel.Remove(items))
+	}
+	if !tool.MayHave(conn, acceptChain.Table, acceptChain.Parent) {
+		return did, nil
+	}
+	did, err = acceptChain.Ensure(ctx, conn, tool, rules)
+	harmless := errors.Is(err, xt.ErrNotInstalled) && tool.Flavour == xt.NFT && !dropsByDefault(conn, tool)
+	if err != nil && !harmless {
+		return did, fmt.Errorf("accepting pod traffic in %s's FORWARD chain: %w", tool, err)
+	}
+	return did, nil
 }
 
 func dropsByDefault(conn *nft.Conn, tool xt.Tool) bool {

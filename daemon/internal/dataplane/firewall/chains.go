@@ -47,12 +47,13 @@ func (c *Chains) Behind(n *plan.Network) bool {
 	return c.firewall.usesIPTables() && c.firewall.Table.stands.Load() && (tried == nil || !tried.SameRules(n.Rules))
 }
 
-// Apply waits for the table, whose sets the rules name.
+// Apply waits for the table, whose sets the rules name, and for the accept, which
+// may until then rely on an earlier release's rules.
 func (c *Chains) Apply(ctx context.Context, p *plan.Plan, audit bool) (o loop.Outcome) {
 	f, rs, last := c.firewall, p.Network.Rules, c.written
 	same := last != nil && last.SameRules(rs)
 	switch {
-	case !f.Table.stands.Load():
+	case !f.Table.stands.Load(), !f.Accept.tried.Load():
 		return loop.Outcome{Waiting: true}
 	case c.swept && (!f.usesIPTables() || same && !audit && !c.Behind(p.Network)):
 		return o
@@ -92,13 +93,8 @@ func (c *Chains) write(ctx context.Context, rs *ruleset.Ruleset) (changed bool, 
 	var obsolete []kernel.Item
 	for _, tool := range xt.Tools {
 		for hook, chain := range xtChains {
-			var rules []chains.Rule
-			for _, r := range rs.Chains[hook] {
-				if r.Family == tool.Family && tool.Flavour == c.firewall.flavour {
-					rules = append(rules, chains.Rule{Spec: spec(r), Comment: comment(r)})
-				}
-			}
-			if len(rules) == 0 {
+			rules := specs(rs.Chains[hook], tool.Family)
+			if len(rules) == 0 || tool.Flavour != c.firewall.flavour {
 				items, err := chain.Owned(ctx, &conn, tool)
 				if err != nil {
 					return changed, err
@@ -106,8 +102,8 @@ func (c *Chains) write(ctx context.Context, rs *ruleset.Ruleset) (changed bool, 
 				obsolete = append(obsolete, items...)
 				continue
 			}
-			wrote, err := chain.Ensure(ctx, &conn, tool, rules)
-			changed = changed || wrote
+			did, err := chain.Ensure(ctx, &conn, tool, rules)
+			changed = changed || did.Changed
 			if err != nil {
 				return changed, fmt.Errorf("writing chain %s: %w", chain.Name, err)
 			}

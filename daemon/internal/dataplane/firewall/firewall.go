@@ -5,9 +5,6 @@
 package firewall
 
 import (
-	"context"
-	"errors"
-	"fmt"
 	"sync/atomic"
 
 	"k3snet.io/k3snet/daemon/internal/plan/ruleset"
@@ -15,7 +12,6 @@ import (
 	"k3snet.io/k3snet/internal/kernel"
 	"k3snet.io/k3snet/internal/kernel/nft"
 	"k3snet.io/k3snet/internal/kernel/xt"
-	"k3snet.io/k3snet/internal/kernel/xt/ipset"
 	"k3snet.io/k3snet/pkg/config"
 )
 
@@ -25,10 +21,12 @@ type Firewall struct {
 	Table      Table
 	Chains     Chains
 	Accept     Accept
+	Exemptions Exemptions
 	StaleFlows StaleFlows
 	Monitor    Monitor
 
-	// Once the table has been opened, mode is never auto. flavour is for mode iptables.
+	// Once the table has been opened, mode is never auto. flavour is set if the
+	// rules or the host ports must be in iptables.
 	mode    config.FirewallMode
 	flavour xt.Flavour
 	// ranIPTables is set by a write, after which the legacy tables must be looked
@@ -39,38 +37,11 @@ type Firewall struct {
 // New touches nothing.
 func New(mode config.FirewallMode) *Firewall {
 	f := &Firewall{mode: mode}
-	f.Table.firewall, f.Chains.firewall, f.Accept.firewall, f.Monitor.firewall = f, f, f, f
+	f.Table.firewall, f.Chains.firewall, f.Accept.firewall, f.Exemptions.firewall, f.Monitor.firewall = f, f, f, f, f
 	return f
 }
 
 func (f *Firewall) usesIPTables() bool { return f.mode == config.FirewallIPTables }
-
-// ChooseMode fails if the host cannot do the mode asked for. It changes nothing.
-func (f *Firewall) ChooseMode(ctx context.Context) (err error) {
-	var conn nft.Conn
-	defer conn.Close()
-	noNFT := conn.Supported()
-	switch {
-	case f.usesIPTables():
-	case noNFT == nil:
-		f.mode = config.FirewallNFTables
-		return nil
-	case f.mode == config.FirewallNFTables:
-		return fmt.Errorf("firewall mode nftables cannot work here: %w; load the nf_tables module, or use mode iptables", noNFT)
-	}
-	f.mode = config.FirewallIPTables
-	f.flavour, err = xt.Choose(ctx, &conn)
-	if err == nil {
-		_, err = xt.Tool{Flavour: f.flavour}.Program(ctx)
-	}
-	if err == nil {
-		err = ipset.Supported()
-	}
-	if err != nil {
-		return fmt.Errorf("firewall mode iptables cannot work here: %w", errors.Join(err, noNFT))
-	}
-	return nil
-}
 
 // setID is one family's half of a set.
 type setID struct {

@@ -10,6 +10,7 @@ import (
 	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/kernel/nft"
 	"k3snet.io/k3snet/internal/kernel/xt"
+	"k3snet.io/k3snet/internal/kernel/xt/chains"
 	"k3snet.io/k3snet/internal/layout"
 )
 
@@ -37,8 +38,9 @@ var baseChains = [ruleset.Hooks]nft.Chain{
 	ruleset.Prerouting: {Name: "prerouting", Base: nft.Base{Type: nft.Filter, Hook: nft.Prerouting, Priority: nft.PriorityRaw}},
 	ruleset.Output:     {Name: "output", Base: nft.Base{Type: nft.Filter, Hook: nft.Output, Priority: nft.PriorityRaw}},
 	ruleset.Input:      {Name: "input", Base: nft.Base{Type: nft.Filter, Hook: nft.Input, Priority: nft.PriorityMangle}},
-	ruleset.Forward:    {Name: "forward", Base: nft.Base{Type: nft.Filter, Hook: nft.Forward, Priority: nft.PriorityMangle}},
 	ruleset.Egress:     {Name: "egress", Base: nft.Base{Type: nft.Filter, Hook: nft.Postrouting, Priority: nft.PriorityMangle}},
+	// Just before the accept, so that the host's mangle rules cannot overwrite the mark.
+	ruleset.Forward: {Name: "forward", Base: nft.Base{Type: nft.Filter, Hook: nft.Forward, Priority: nft.PriorityFilter - 1}},
 	// After kube-proxy, whose choice of source stands.
 	ruleset.NAT: {Name: "postrouting", Base: nft.Base{Type: nft.NAT, Hook: nft.Postrouting, Priority: nft.PrioritySNAT + 10}},
 }
@@ -78,7 +80,13 @@ func matches(r ruleset.Rule) (out nft.Exprs) {
 	add(r.NotIn != "", nft.InLink.IsNot(nft.LinkName(r.NotIn)...))
 	add(r.NotOut != "", nft.OutLink.IsNot(nft.LinkName(r.NotOut)...))
 	add(r.Port != 0, vniField.Is(binary.BigEndian.AppendUint32(nil, uint32(r.VNI)<<8)...))
-	add(r.To.IsValid(), nft.Destination(r.Family).Is(r.To.AsSlice()...))
+	if r.From.IsValid() {
+		out = append(out, nft.Source(r.Family).In(r.From)...)
+	}
+	if r.To.IsValid() {
+		out = append(out, nft.Destination(r.Family).In(r.To)...)
+	}
+	add(r.Lacks != 0, nft.LacksMark(r.Lacks))
 	for _, m := range setMatches(r) {
 		set, field := setID{m.set, r.Family}.String(), nft.Source(r.Family)
 		if m.dst {
@@ -94,7 +102,9 @@ func matches(r ruleset.Rule) (out nft.Exprs) {
 func actions(r ruleset.Rule) nft.Exprs {
 	switch r.Action {
 	case ruleset.Mark:
-		return append(nft.AddMark(layout.ForwardMark), nft.Then(nft.Return)...)
+		return append(nft.MarkConnection(layout.ForwardMark), nft.Then(nft.Return)...)
+	case ruleset.Unmark:
+		return nft.Unmark(r.Bits)
 	case ruleset.Drop:
 		return nft.Then(nft.Drop)
 	case ruleset.Untrack:
@@ -102,14 +112,33 @@ func actions(r ruleset.Rule) nft.Exprs {
 	case ruleset.Record:
 		return nft.Record(setID{ruleset.Refused, r.Family}.String(), nft.Source(r.Family))
 	case ruleset.Masquerade, ruleset.MasqueradeRandom:
+		if r.As.IsValid() {
+			return nft.SNAT(r.As, r.Action == ruleset.MasqueradeRandom)
+		}
 		return nft.Masquerade(r.Action == ruleset.MasqueradeRandom)
 	}
 	return nft.Then(nft.Return)
 }
 
-var ctStates = map[ruleset.Connection]string{ruleset.Invalid: "INVALID", ruleset.Established: "ESTABLISHED,RELATED", ruleset.Translated: "DNAT"}
+var connectionSpecs = map[ruleset.Connection]string{
+	ruleset.Invalid:     "-m conntrack --ctstate INVALID",
+	ruleset.Established: "-m conntrack --ctstate ESTABLISHED,RELATED",
+	ruleset.Translated:  "-m conntrack --ctstate DNAT",
+	ruleset.Expected:    "-m conntrack --ctstate ESTABLISHED,RELATED,DNAT,UNTRACKED",
+	ruleset.Marked:      fmt.Sprintf("-m connmark --mark %#[1]x/%#[1]x", layout.ForwardMark),
+}
 
-// spec renders r for iptables.
+// specs renders one family's rules for iptables.
+func specs(rules []ruleset.Rule, f inet.Family) (out []chains.Rule) {
+	for _, r := range rules {
+		if r.Family == f {
+			out = append(out, chains.Rule{Spec: spec(r), Comment: comment(r)})
+		}
+	}
+	return out
+}
+
+// spec uses only what an older iptables on the host reads back: see xt.ToPort.
 func spec(r ruleset.Rule) xt.Spec {
 	var b strings.Builder
 	add := func(format string, args ...any) { fmt.Fprintf(&b, format+" ", args...) }
@@ -118,12 +147,15 @@ func spec(r ruleset.Rule) xt.Spec {
 			add("%s %q", link[0], link[1])
 		}
 	}
+	if r.From.IsValid() {
+		add("-s %s", r.From)
+	}
 	if r.To.IsValid() {
 		add("-d %s", r.To)
 	}
 	switch {
 	case r.Port != 0 && r.Family == inet.IPv4:
-		add(`-p udp --dport %d -m u32 --u32 "0>>22&0x3C@12>>8=%d"`, r.Port, r.VNI)
+		add(`%s -m u32 --u32 "0>>22&0x3C@12>>8=%d"`, xt.ToPort("udp", r.Port), r.VNI)
 	case r.Port != 0:
 		// u32 cannot step over extension headers, so it may only rule out a
 		// packet that has none and plainly carries another VNI.
@@ -131,12 +163,12 @@ func spec(r ruleset.Rule) xt.Spec {
 		if r.VNI > 0 {
 			others = fmt.Sprintf("0:%d,%s", r.VNI-1, others)
 		}
-		add(`-p udp --dport %d -m u32 ! --u32 "4>>8&0xFF=17&&52>>8=%s"`, r.Port, others)
+		add(`%s -m u32 ! --u32 "4>>8&0xFF=17&&52>>8=%s"`, xt.ToPort("udp", r.Port), others)
 	case r.Protocol != 0:
 		add("-p %d", r.Protocol)
 	}
 	if r.Connection != ruleset.AnyConnection {
-		add("-m conntrack --ctstate %s", ctStates[r.Connection])
+		add("%s", connectionSpecs[r.Connection])
 	}
 	for _, m := range setMatches(r) {
 		not, side := "", "src"
@@ -148,14 +180,19 @@ func spec(r ruleset.Rule) xt.Spec {
 		}
 		add("-m set %s--match-set %s %s", not, setID{m.set, r.Family}.ipset(), side)
 	}
+	masquerade := "-j MASQUERADE"
+	if r.As.IsValid() {
+		masquerade = "-j SNAT --to-source " + r.As.String()
+	}
 	b.WriteString(map[ruleset.Action]string{
 		ruleset.Pass:             "-j RETURN",
+		ruleset.Accept:           "-j ACCEPT",
 		ruleset.Drop:             "-j DROP",
 		ruleset.Untrack:          "-j CT --notrack",
-		ruleset.Mark:             fmt.Sprintf("-j MARK --or-mark %#x", layout.ForwardMark),
+		ruleset.Mark:             fmt.Sprintf("-j CONNMARK --or-mark %#x", layout.ForwardMark),
 		ruleset.Record:           "-j SET --add-set " + setID{ruleset.Refused, r.Family}.ipset() + " src --exist",
-		ruleset.Masquerade:       "-j MASQUERADE",
-		ruleset.MasqueradeRandom: "-j MASQUERADE --random-fully",
+		ruleset.Masquerade:       masquerade,
+		ruleset.MasqueradeRandom: masquerade + " --random-fully",
 	}[r.Action])
 	return xt.Spec(b.String())
 }

@@ -1,11 +1,12 @@
 package firewall
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -52,7 +53,7 @@ type edits struct {
 // Open chooses the mode.
 func (t *Table) Open(ctx context.Context, facts *plan.Facts) error {
 	err := t.firewall.ChooseMode(ctx)
-	facts.Firewall = t.firewall.mode
+	facts.Firewall, facts.PortsIn = t.firewall.mode, string(t.firewall.flavour)
 	return err
 }
 
@@ -61,6 +62,9 @@ func (t *Table) Apply(_ context.Context, p *plan.Plan, audit bool) (o loop.Outco
 	n, last := p.Network, t.written
 	if !n.DevicesKnown {
 		return loop.Outcome{Waiting: true} // the rules name them
+	}
+	if last == nil && !t.firewall.Accept.tried.Load() && t.marksPackets() {
+		return loop.Outcome{Waiting: true}
 	}
 	if t.followed == nil {
 		t.members = members{}
@@ -94,6 +98,13 @@ func (t *Table) Apply(_ context.Context, p *plan.Plan, audit bool) (o loop.Outco
 		o.Then = append(o.Then, &t.firewall.Chains)
 	}
 	return o
+}
+
+// marksPackets reports whether the table is the first release's. Its accept in
+// FORWARD needs the marks that the table sets, and so must be replaced first.
+func (t *Table) marksPackets() bool {
+	rules, _ := t.conn.Rules(tableID, baseChains[ruleset.Forward].Name)
+	return slices.ContainsFunc(rules, func(r nft.ListedRule) bool { return strings.HasPrefix(r.Comment, "replies to local pods") })
 }
 
 func (t *Table) update(families []inet.Family, changes map[setID]setChange) (did edits, err error) {
@@ -143,7 +154,7 @@ func (t *Table) ensureTable(rs *ruleset.Ruleset) (did edits, _ error) {
 	}
 	changes, err := t.conn.Ensure(table)
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EOPNOTSUPP) {
-		err = fmt.Errorf("%w (the kernel may lack nft_ct, nft_masq or nft_chain_nat; firewall mode iptables needs none of them)", err)
+		err = cmp.Or(t.conn.Try(table), err) // which names the module
 	}
 	did.rules = changes.Rules
 	for _, change := range changes.Sets {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -22,7 +23,17 @@ type Monitor struct {
 	firewall *Firewall
 	events   loop.Events
 	polled   map[legacyTable]xt.Fingerprint
+	polls    int
+	// portsInIPTables follows the plan.
+	portsInIPTables atomic.Bool
 }
+
+// A legacy table of up to smallTable bytes, some 2,000 rules, is read at every poll. Of a
+// larger one only the outline is, and it counts as changed at every largeEvery'th poll.
+const (
+	smallTable = 1 << 20
+	largeEvery = 30
+)
 
 type legacyTable struct {
 	family inet.Family
@@ -36,8 +47,9 @@ func (w *Monitor) Watch(ctx context.Context, e loop.Events) error {
 	if err != nil {
 		return nil // a kernel without nftables has nothing to tell about it
 	}
+	const all = loop.Rules | loop.Forward | loop.NAT | loop.Pods
 	e.Go(func() error {
-		return listener.Run(ctx, func(m kernel.Message) { e.Raise(w.topic(m)) }, func() { e.Raise(loop.Rules | loop.Forward | loop.Pods) })
+		return listener.Run(ctx, func(m kernel.Message) { e.Raise(w.topic(m)) }, func() { e.Raise(all) })
 	})
 	return nil
 }
@@ -58,18 +70,24 @@ func (w *Monitor) topic(m kernel.Message) (t loop.Topic) {
 	if concerns(acceptChain) {
 		t |= loop.Forward
 	}
+	others := event.Chain != "" && !strings.HasPrefix(event.Chain, "KUBE-")
+	if event.Table.Name == markChain.Table && (others || event.Accepts || event.TableDeleted) {
+		t |= loop.NAT
+	}
 	podsTable := event.Table.Name == layout.HostPortTable || strings.HasPrefix(event.Table.Name, layout.DedupeTable)
-	if podsTable || iptables && event.Chain != "" && !strings.HasPrefix(event.Chain, "KUBE-") {
+	if podsTable || others && w.portsInIPTables.Load() {
 		t |= loop.Pods
 	}
 	return t
 }
 
 // Apply polls iptables-legacy, which announces no change.
-func (w *Monitor) Apply(_ context.Context, _ *plan.Plan, audit bool) (o loop.Outcome) {
+func (w *Monitor) Apply(_ context.Context, p *plan.Plan, audit bool) (o loop.Outcome) {
+	w.portsInIPTables.Store(p.Network.Pods.IPTables != "")
 	if !audit {
 		return o
 	}
+	w.polls++
 	last := w.polled
 	if w.firewall.ranIPTables.Swap(false) {
 		last = nil
@@ -81,15 +99,21 @@ func (w *Monitor) Apply(_ context.Context, _ *plan.Plan, audit bool) (o loop.Out
 			if name == acceptChain.Table {
 				topic |= loop.Forward
 			}
+			if name == markChain.Table {
+				topic |= loop.NAT
+			}
 			if w.firewall.usesIPTables() {
-				topic |= loop.Rules | loop.Pods
+				topic |= loop.Rules
+			}
+			if w.portsInIPTables.Load() {
+				topic |= loop.Pods
 			}
 			if topic == 0 {
 				continue
 			}
 			id := legacyTable{family, name}
-			w.polled[id] = xt.LegacyFingerprint(family, name)
-			if w.polled[id] != last[id] {
+			w.polled[id] = xt.LegacyFingerprint(family, name, smallTable)
+			if w.polled[id] != last[id] || w.polled[id].Partial && w.polls%largeEvery == 0 {
 				w.events.Raise(topic)
 			}
 		}

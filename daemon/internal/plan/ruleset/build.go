@@ -26,6 +26,28 @@ type Subject struct {
 	VXLAN [2]bool
 	// WireGuard is set if the node accepts it, and Encrypted if it accepts nothing else.
 	WireGuard, Encrypted bool
+	// Direct is set if the node itself asks for paths with no tunnel.
+	Direct bool
+	// Confined is set for each uplink that outer packets must leave by.
+	Confined [2]bool
+	Exits    [2][]Exit
+	HostNAT  HostNAT
+}
+
+// Exit is a link to the outside, whose route prefers a source that is not the link's own.
+type Exit struct {
+	Link   string
+	Source netip.Addr
+	// OnLink are the link's own networks, which have routes of their own.
+	OnLink []netip.Prefix
+}
+
+// HostNAT is what the host's iptables do in their nat tables, by family. Each
+// flavour stands for itself by its bit of layout.NATMarks.
+type HostNAT struct {
+	// Exempts has those whose POSTROUTING chain can end early with no NAT, and
+	// Marks those in which it marks the other packets for us.
+	Exempts, Marks [2]uint32
 }
 
 type builder struct {
@@ -39,11 +61,13 @@ var multicast = []netip.Prefix{netip.MustParsePrefix("224.0.0.0/4"), netip.MustP
 // Build returns the node's ruleset.
 func Build(s Subject) *Ruleset {
 	cfg := s.Config
-	rs := &Ruleset{Bridge: cfg.Bridge, clusterCIDRs: merged(cfg.ClusterCIDRs)}
+	rs := &Ruleset{clusterCIDRs: merged(cfg.ClusterCIDRs)}
 	var pods [2]bool
 	for _, f := range inet.Families {
 		pods[f] = inet.First(s.PodCIDRs, f).IsValid()
-		rs.Accept[f] = pods[f] && cfg.Firewall.AcceptForward
+		if pods[f] {
+			rs.MarksNAT[f] = s.HostNAT.Exempts[f]
+		}
 		if pods[f] || s.VXLAN[f] {
 			rs.Families = append(rs.Families, f)
 		}
@@ -61,9 +85,12 @@ func Build(s Subject) *Ruleset {
 	}
 	stage(s.VXLAN, b.admitVXLAN)
 	stage(s.VXLAN, b.guardVXLAN)
+	stage(s.VXLAN, b.confineVXLAN)
 	stage(pods, b.guardCleartext)
 	stage(pods, b.forwardLocal)
 	stage(pods, b.forwardOthers)
+	stage(pods, b.accept)
+	stage(pods, b.yieldToHost)
 	stage(pods, b.masquerade)
 
 	rs.Members = rs.MembersOf(s.PodCIDRs, s.Addresses)
@@ -107,10 +134,6 @@ func (b *builder) addVXLAN(h Hook, r Rule) {
 	b.add(h, r)
 }
 
-func (b *builder) masquerades() bool {
-	return b.Config.Masquerade.For(inet.First(b.PodCIDRs, b.family).Addr())
-}
-
 // admitVXLAN has the rules that every outer packet meets. They name addresses
 // where they can, since a lookup in a set costs a packet about 1% of its time.
 func (b *builder) admitVXLAN() {
@@ -120,11 +143,11 @@ func (b *builder) admitVXLAN() {
 		// kube-proxy masquerade them.
 		b.addVXLAN(Output, Rule{Why: "do not track VXLAN", Action: Untrack})
 		for _, own := range slices.Compact([]netip.Addr{local, public}) {
-			b.addVXLAN(Prerouting, Rule{Why: "do not track VXLAN", NotIn: b.Config.Bridge, To: own, Action: Untrack})
+			b.addVXLAN(Prerouting, Rule{Why: "do not track VXLAN", NotIn: b.Config.Bridge, To: inet.Single(own), Action: Untrack})
 		}
 	}
 	if b.Config.VXLAN.PeerFilter {
-		b.addVXLAN(Input, Rule{Why: "VXLAN from nodes, by the uplink", In: b.Uplinks[b.family], To: local, Src: Nodes})
+		b.addVXLAN(Input, Rule{Why: "VXLAN from nodes, by the uplink", In: b.Uplinks[b.family], To: inet.Single(local), Src: Nodes})
 	}
 }
 
@@ -145,6 +168,19 @@ func (b *builder) guardVXLAN() {
 	b.addVXLAN(Input, Rule{Why: "no VXLAN from strangers", Action: Drop, Counter: DropStranger})
 }
 
+// confineVXLAN keeps pod traffic off other links when the uplink, often a VPN,
+// loses its route to a peer. The host's own rules may reroute a packet until this hook.
+func (b *builder) confineVXLAN() {
+	if !b.Confined[b.family] {
+		return
+	}
+	for _, own := range slices.Compact([]netip.Addr{b.Local[b.family], b.Public[b.family]}) {
+		b.addVXLAN(Egress, Rule{
+			Why: "VXLAN by the named uplink only", NotOut: b.Uplinks[b.family], From: inet.Single(own), Action: Drop, Counter: DropCleartext,
+		})
+	}
+}
+
 // guardCleartext holds whether or not the WireGuard device exists.
 func (b *builder) guardCleartext() {
 	if !b.Encrypted {
@@ -157,61 +193,4 @@ func (b *builder) guardCleartext() {
 	}
 	b.add(Prerouting, Rule{Why: "no pod source in clear", Src: Pods, Action: Drop, Counter: DropCleartext})
 	b.add(Egress, Rule{Why: "no pod destination in clear", Dst: Pods, Action: Drop, Counter: DropCleartext})
-}
-
-// forwardLocal deals with nearly all packets of this node's pods.
-func (b *builder) forwardLocal() {
-	if b.masquerades() {
-		b.add(Forward, Rule{
-			Why: "these would leave with a pod address", Connection: Invalid, NotOut: b.Config.Bridge,
-			Src: Local, NotDst: Pods, AlsoNotDst: Plain, Action: Drop, Counter: DropInvalid,
-		})
-	}
-	if !b.Config.Firewall.AcceptForward {
-		return
-	}
-	// What leaves the bridge is accepted by its interface and needs no mark.
-	b.add(Forward, Rule{Why: "accepted by interface", In: b.Config.Bridge})
-	b.add(Forward, Rule{Why: "replies to local pods", Connection: Established, Out: b.Config.Bridge, Action: Mark})
-}
-
-func (b *builder) forwardOthers() {
-	if !b.Config.Firewall.AcceptForward {
-		return
-	}
-	// A NodePort's backend may be on another node, and answers through this one.
-	b.add(Forward, Rule{Why: "replies from pods", Connection: Established, Src: Pods, Action: Mark})
-	if b.Config.Backend == config.BackendExternal {
-		b.add(Forward, Rule{Why: "the network routes to pods", Dst: Pods, Action: Mark})
-		return
-	}
-	b.add(Forward, Rule{Why: "replies to pods", Connection: Established, Dst: Pods, Action: Mark})
-	b.add(Forward, Rule{Why: "pod to pod", Src: Pods, Dst: Pods, Action: Mark})
-	b.add(Forward, Rule{Why: "node to pod", Src: Nodes, Dst: Pods, Action: Mark})
-	b.add(Forward, Rule{Why: "Services and host ports", Connection: Translated, Dst: Pods, Action: Mark})
-}
-
-func (b *builder) masquerade() {
-	on, random := b.masquerades(), Masquerade
-	if b.Config.Masquerade.RandomPorts == config.RandomPortsAll {
-		random = MasqueradeRandom
-	}
-	b.add(NAT, Rule{Why: "never towards local pods", Out: b.Config.Bridge})
-	for _, name := range b.Tunnels {
-		b.add(NAT, Rule{Why: "replies must return through the tunnel", Out: name, NotSrc: Pods, Action: random})
-	}
-	if on {
-		b.add(NAT, Rule{Why: "replies must return through this node", Connection: Translated, NotSrc: Pods, Dst: Pods, Action: random})
-	}
-	b.add(NAT, Rule{Why: "never between pods", Dst: Pods})
-	if b.WireGuard {
-		b.add(NAT, Rule{Why: "a node could not answer a pod in clear", Src: Local, Dst: Nodes, Action: random})
-	}
-	if !on {
-		return
-	}
-	if b.Config.Masquerade.RandomPorts == config.RandomPortsTCP {
-		b.add(NAT, Rule{Why: "pods to the outside", Protocol: unix.IPPROTO_TCP, Src: Local, NotDst: Plain, Action: MasqueradeRandom})
-	}
-	b.add(NAT, Rule{Why: "pods to the outside", Src: Local, NotDst: Plain, Action: random})
 }

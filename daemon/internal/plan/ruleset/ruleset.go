@@ -16,10 +16,11 @@ type Ruleset struct {
 	Chains   [Hooks][]Rule
 	// Members are those of the sets that do not depend on the peers.
 	Members []Member
-	// Accept says for which families iptables' FORWARD chain must accept what
-	// comes from the bridge, or is marked.
-	Accept [2]bool
-	Bridge string
+	// Accepts belong in iptables' own FORWARD chains. They name no set.
+	Accepts []Rule
+	// MarksNAT has, by family, the NATMarks of those iptables whose POSTROUTING
+	// chain must mark what it has not exempted.
+	MarksNAT [2]uint32
 
 	clusterCIDRs []netip.Prefix
 }
@@ -87,12 +88,17 @@ type Rule struct {
 	Out, NotOut string
 	Protocol    uint8
 	Port, VNI   int // of VXLAN, if Port is set
-	To          netip.Addr
+	From, To    netip.Prefix
 	Src, NotSrc SetName
 	Dst, NotDst SetName
 	AlsoNotDst  SetName
 	Connection  Connection
-	Action      Action
+	// Lacks matches a packet whose mark does not have all of these bits.
+	Lacks  uint32
+	Action Action
+	// As, if valid, is the source that a masquerade gives. Bits are those to Unmark.
+	As   netip.Addr
+	Bits uint32
 	// Counter is one of DropKinds, if the rule's packets are counted.
 	Counter string
 }
@@ -106,6 +112,8 @@ const (
 	Invalid
 	Established
 	Translated // its destination was changed by NAT
+	Expected   // established or translated, or kept out of conntrack by the host's own rules
+	Marked
 )
 
 // Action is what a rule does.
@@ -114,9 +122,11 @@ type Action int
 // The actions.
 const (
 	Pass Action = iota // leave our chain
+	Accept
 	Drop
 	Untrack
-	Mark   // and leave our chain
+	Mark   // the connection, and leave our chain
+	Unmark // the packet
 	Record // the source, in the set Refused
 	Masquerade
 	MasqueradeRandom

@@ -20,6 +20,8 @@ type Chain struct {
 	// Last keeps the jump behind all other rules that could match. Otherwise it
 	// is put first, and may be overtaken.
 	Last bool
+	// Succeeds names a chain whose jump counts as ours while we have none.
+	Succeeds string
 }
 
 // Rule is known by its Spec. Its comment is only for people.
@@ -28,16 +30,23 @@ type Rule struct {
 	Comment string
 }
 
-// Ensure makes the chain hold rules, and reports whether it had to write. It
-// creates the table if need be: ask Tool.MayHave first where that is not wanted.
-func (ch Chain) Ensure(ctx context.Context, c *nft.Conn, t xt.Tool, rules []Rule) (changed bool, err error) {
+// Result is what Ensure found and did.
+type Result struct {
+	Changed bool
+	// Blocker is the number of a rule above the jump that no packet passes, or zero.
+	Blocker int
+}
+
+// Ensure makes the chain hold rules. It creates the table if need be: ask
+// Tool.MayHave first where that is not wanted.
+func (ch Chain) Ensure(ctx context.Context, c *nft.Conn, t xt.Tool, rules []Rule) (Result, error) {
 	have, exists, err := List(ctx, c, t, ch.Table, ch.Name)
 	if err != nil {
-		return false, err
+		return Result{}, err
 	}
 	parent, _, err := List(ctx, c, t, ch.Table, ch.Parent)
 	if err != nil {
-		return false, err
+		return Result{}, err
 	}
 	script := xt.Script{}
 	if !exists || !slices.EqualFunc(have, rules, func(have xt.Spec, want Rule) bool { return have.Meaning() == want.Spec.Meaning() }) {
@@ -46,27 +55,24 @@ func (ch Chain) Ensure(ctx context.Context, c *nft.Conn, t xt.Tool, rules []Rule
 			script.Add(ch.Table, "-A %s -m comment --comment %q %s", ch.Name, r.Comment, r.Spec)
 		}
 	}
-	ch.hook(script, parent)
-	return len(script) > 0, t.Restore(ctx, script)
+	above := ch.hook(script, parent)
+	return Result{len(script) > 0, slices.IndexFunc(above, rejectsAll) + 1}, t.Restore(ctx, script)
 }
 
 func (ch Chain) isTarget(rule xt.Spec) bool { return rule.Target() == ch.Name }
 
-// hook adds what it takes for the parent to have one jump, in its place.
-func (ch Chain) hook(script xt.Script, parent []xt.Spec) {
+// hook adds what it takes for the parent to have one jump, in its place. It returns
+// the rules above that.
+func (ch Chain) hook(script xt.Script, parent []xt.Spec) (above []xt.Spec) {
 	jump := xt.Spec("-m comment --comment k3snet -j " + ch.Name)
 	others := slices.DeleteFunc(slices.Clone(parent), ch.isTarget)
-	place := 0
+	at, place := slices.IndexFunc(parent, ch.isTarget), 0
 	if ch.Last {
-		place = len(others)
-		if i := slices.IndexFunc(others, rejectsAll); i >= 0 {
-			place = i
-		}
+		place = ch.lastPlace(others, at)
 	}
-	at := slices.IndexFunc(parent, ch.isTarget)
 	onlyJump := len(parent) == len(others)+1 && parent[at].Meaning() == jump.Meaning()
 	if onlyJump && (!ch.Last || at == place) {
-		return
+		return parent[:at]
 	}
 	ch.unhook(script, parent)
 	if place == len(others) {
@@ -74,6 +80,23 @@ func (ch Chain) hook(script xt.Script, parent []xt.Spec) {
 	} else {
 		script.Add(ch.Table, "-I %s %d %s", ch.Parent, place+1, jump)
 	}
+	return others[:place]
+}
+
+// lastPlace returns where among the other rules a jump belongs that is now at an
+// index, or at -1. A jump only ever moves down, and never past a rule that rejects
+// all. A new one passes such a rule only if that closes the chain.
+func (ch Chain) lastPlace(others []xt.Spec, at int) int {
+	if at < 0 && ch.Succeeds != "" {
+		at = slices.IndexFunc(others, func(rule xt.Spec) bool { return rule.Target() == ch.Succeeds })
+	}
+	if at < 0 {
+		at = max(len(others)-1, 0)
+	}
+	if i := slices.IndexFunc(others[at:], rejectsAll); i >= 0 {
+		return at + i
+	}
+	return len(others)
 }
 
 func rejectsAll(rule xt.Spec) bool {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -56,14 +57,14 @@ func TestEnsure(t *testing.T) {
 				{first, "$T -I OUTPUT -o b", false, "-A OUTPUT -o b " + jump + " -A OUTPUT -o a"},
 			} {
 				sh(t, "T=%s; %s", tool, step.damage)
-				changed, err := step.chain.Ensure(t.Context(), c, tool, ownRules)
+				did, err := step.chain.Ensure(t.Context(), c, tool, ownRules)
 				must(t, err)
 				again, err := step.chain.Ensure(t.Context(), c, tool, ownRules)
 				must(t, err)
 				got := sh(t, "%s -S", tool)
-				if changed != step.changed || again || !strings.Contains(got, "-N OWN "+step.parent+inside) ||
+				if did.Changed != step.changed || again.Changed || !strings.Contains(got, "-N OWN "+step.parent+inside) ||
 					!strings.Contains(got, "0x1000/0x1000") {
-					t.Errorf("%s: changed %t, then %t: %s", step.damage, changed, again, got)
+					t.Errorf("%s: changed %t, then %t: %s", step.damage, did.Changed, again.Changed, got)
 				}
 			}
 
@@ -85,6 +86,28 @@ func TestEnsure(t *testing.T) {
 				t.Errorf("removed %s, and left %s", names, left)
 			}
 		})
+	}
+}
+
+func TestJumpPassesOnlyTheRuleThatClosesTheChain(t *testing.T) {
+	rules := map[rune]xt.Spec{'a': "-o a -j DROP", 'D': "-j DROP", 'R': "-j REJECT", 'J': "-j OWN", 'F': "-j EARLIER"}
+	chain := own
+	chain.Succeeds = "EARLIER"
+	// The other rules that end up above the jump.
+	for parent, want := range map[string]string{
+		"": "", "R": "", "aR": "a", "aJR": "a", "JaR": "a", "Ja": "a", "aJRa": "a", "JaRa": "a", "FRa": "F",
+		"DaJ": "Da", "DJ": "D", "aDJ": "aD", "DaJR": "Da", "DJa": "Da", "Da": "Da", "DaR": "Da", "DF": "DF",
+	} {
+		var have, above []xt.Spec
+		for _, r := range parent {
+			have = append(have, rules[r])
+		}
+		for _, r := range want {
+			above = append(above, rules[r])
+		}
+		if got := chain.hook(xt.Script{}, have); !slices.Equal(got, above) {
+			t.Errorf("%s: above the jump are %q, want %q", parent, got, above)
+		}
 	}
 }
 
