@@ -3,6 +3,7 @@ package firewall
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/google/nftables/expr"
@@ -46,6 +47,9 @@ func TestModeIsChosenByTryingTheRules(t *testing.T) {
 		err := f.chooseMode(t.Context(), conn, without(conn, c.missing))
 		if got := fmt.Sprintf("%s %q %t", f.mode, f.flavour, err == nil); got != c.want {
 			t.Errorf("%s without %T: got %s, %v; want %s", c.asked, c.missing, got, err, c.want)
+		}
+		if strings.Contains(fmt.Sprint(err), "lacks") {
+			t.Errorf("a module that is there is blamed: %v", err)
 		}
 	}
 	if left := kerneltest.Sh(t, "nft list ruleset"); left != "" {
