@@ -40,7 +40,8 @@ func serveAt(n *lab.Node, service, backend netip.Addr) {
 }
 
 func TestServiceInsideTheClusterCIDR(t *testing.T) {
-	eachBackend(t, []backendCase{caseVXLAN, caseHostGW, caseWireGuard}, []lab.Stack{lab.Dual}, func(t *testing.T, b backendCase, stack lab.Stack) {
+	cases := []backendCase{caseVXLAN, caseHostGW, caseWireGuard}
+	eachBackend(t, cases, []lab.Stack{lab.Dual}, func(t *testing.T, b backendCase, stack lab.Stack) {
 		l := lab.New(t, lab.Options{Nodes: 2, Stack: stack, NoDaemon: true, Args: withClusterCIDR(b, stack)})
 		n1, n2 := l.Nodes[0], l.Nodes[1]
 		if b.link == byWireGuard {
@@ -196,7 +197,8 @@ func joinByTun(a, b *lab.Node, name string) {
 
 func TestVPNLikeTailscale(t *testing.T) {
 	t.Parallel()
-	l := lab.New(t, lab.Options{Nodes: 2, Stack: lab.Dual, NoDaemon: true, Args: append(withClusterCIDR(caseVXLAN, lab.Dual), "--iface=tailscale0")})
+	args := append(withClusterCIDR(caseVXLAN, lab.Dual), "--iface=tailscale0")
+	l := lab.New(t, lab.Options{Nodes: 2, Stack: lab.Dual, NoDaemon: true, Args: args})
 	n1, n2 := l.Nodes[0], l.Nodes[1]
 	joinByTun(n1, n2, "tailscale0")
 	for i, n := range l.Nodes {
@@ -263,7 +265,8 @@ func TestRuleThatDivertsPodsIsNamed(t *testing.T) {
 	n1.Plug(l.AddNetwork("vpn", "172.20.0.1/24"), "vpn0", "172.20.0.11/24")
 	l.Router.NFT("table ip vpn { chain in { type filter hook prerouting priority 0; iifname vpn drop; }; }")
 	n1.Sh("ip route add default via 172.20.0.1 table 52; ip route add throw 192.168.77.0/24 table 52; ip rule add pref 5270 lookup 52")
-	wantOnly(n1, "route-lookups", "ip rule 5270 sends packets for 10.42.2.0/24 to table 52, and so out of vpn0 => .* ip rule add pref 5269 to")
+	wantOnly(n1, "route-lookups",
+		"ip rule 5270 sends packets for 10.42.2.0/24 to table 52, and so out of vpn0 => .* ip rule add pref 5269 to")
 	l.Eventually("a condition names it", func() error { return failsWith(healthz(n1), "PolicyRouting: this node's ip rule 5270") })
 	waitPeer(n1, n2.Name, "blocked", "ip rule 5270")
 

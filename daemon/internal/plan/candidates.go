@@ -68,7 +68,8 @@ func (h *Host) byNode(self *Node, previous string) (found []*Uplink, _ error) {
 		found = append(found, byLink(h.Link(r.Link))...)
 	}
 	if len(found) == 0 {
-		return nil, fmt.Errorf("no interface has this node's addresses %v and there is no default route; name one with --iface", self.Internal)
+		return nil, fmt.Errorf("no interface has this node's addresses %v and there is no default route; name one with --iface",
+			self.Internal)
 	}
 	return found, nil
 }

@@ -120,7 +120,8 @@ func (v *viewpoint) checkOwnRanges() error {
 			return fmt.Errorf("%w: the pod range %s covers the API server's address %s; narrow it to what pods use", ErrMisconfigured, r, v.apiServer)
 		}
 		if harm := v.uplink.harm(r); harm != "" {
-			return fmt.Errorf("%w: the pod range %s overlaps the node's own network%s; give the pods another range", ErrMisconfigured, r, harm)
+			return fmt.Errorf("%w: the pod range %s overlaps the node's own network%s; give the pods another range",
+				ErrMisconfigured, r, harm)
 		}
 	}
 	if err := v.checkRanges(v.podCIDRs); err != nil {
@@ -134,7 +135,8 @@ func (v *viewpoint) checkOwnRanges() error {
 func (v *viewpoint) overlap() error {
 	for _, r := range slices.Concat(v.cfg.ClusterCIDRs, v.podCIDRs) {
 		if i := slices.IndexFunc(v.uplink.Networks, r.Overlaps); i >= 0 {
-			return fmt.Errorf("the pod range %s overlaps the node's own network %s, so hosts in both cannot be reached", r, v.uplink.Networks[i])
+			return fmt.Errorf("the pod range %s overlaps the node's own network %s, so hosts in both cannot be reached",
+				r, v.uplink.Networks[i])
 		}
 	}
 	return nil

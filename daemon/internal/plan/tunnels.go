@@ -140,5 +140,6 @@ func (v *viewpoint) podMTU(tunnels []Tunnel, adopted bool) (mtu int, warning err
 	if v.offer.Paths[0] == VXLAN && !v.offer.Local[inet.IPv4].IsValid() && tooNarrow(v.offer.MTU) {
 		fate = "lost, since VXLAN is sent in fragments only over IPv4"
 	}
-	return max(mtu, minIPv6MTU), fmt.Errorf("only %d bytes fit a pod's packet, but IPv6 needs %d: large packets are %s", room, minIPv6MTU, fate)
+	return max(mtu, minIPv6MTU), fmt.Errorf("only %d bytes fit a pod's packet, but IPv6 needs %d: large packets are %s",
+		room, minIPv6MTU, fate)
 }

@@ -168,7 +168,8 @@ func checkTunnelPort(_ context.Context, f *facts) ([]Finding, error) {
 		}
 		if all {
 			return Finding{
-				fmt.Sprintf("all other nodes answer, but none through the %s tunnel: UDP port %d is blocked at this node, or everywhere", r.Path, port),
+				fmt.Sprintf("all other nodes answer, but none through the %s tunnel: UDP port %d is blocked at this node, or everywhere",
+					r.Path, port),
 				fmt.Sprintf("open UDP %d both ways in this node's security group and firewall; it looks the same if its address, "+
 					"VNI, port or key is not what the others expect", port),
 			}, tunnelled(r)
