@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -15,13 +16,18 @@ import (
 // FlannelConflist is where flannel's DaemonSet puts its CNI configuration.
 const FlannelConflist = "/etc/cni/net.d/10-flannel.conflist"
 
+// FlannelNetConf is where that DaemonSet mounts flanneld's configuration.
+const FlannelNetConf = "/etc/kube-flannel/net-conf.json"
+
 // Flannel describes flannel on a node. It is the real one if $K3SNET_PEER_BIN
 // holds it, and else e2e/internal/standin over the reference plugins. It needs
-// a lab with an API server, and IPv4 or Dual as the stack.
+// a lab with an API server, and any stack but DualOnIPv4.
 type Flannel struct {
 	// Backend is that object of net-conf.json. Nil means vxlan.
 	Backend  map[string]any
 	NFTables bool
+	// Networks replace the lab's cluster CIDRs, IPv4 first.
+	Networks [2]string
 	// CNIVersion replaces that of FlannelCNIConf; flannel's own manifest has 0.3.1.
 	CNIVersion string
 	// StandIn does without the real one.
@@ -58,12 +64,16 @@ var FlannelPlugins = []string{"flannel", "bridge", "host-local", "portmap", "ban
 
 // NetConf returns net-conf.json for a cluster with the lab's pod ranges.
 func (f Flannel) NetConf(s Stack) string {
-	conf := map[string]any{"Network": "10.42.0.0/16", "EnableNFTables": f.NFTables, "Backend": f.Backend}
+	conf := map[string]any{"Network": cmp.Or(f.Networks[0], "10.42.0.0/16"), "EnableNFTables": f.NFTables, "Backend": f.Backend}
+	if s == IPv6 {
+		conf["EnableIPv4"] = false
+		delete(conf, "Network")
+	}
 	if f.Backend == nil {
 		conf["Backend"] = map[string]any{"Type": "vxlan"}
 	}
 	if slices.Contains(s.Pods(), V6) {
-		conf["EnableIPv6"], conf["IPv6Network"] = true, "fd00:42::/56"
+		conf["EnableIPv6"], conf["IPv6Network"] = true, cmp.Or(f.Networks[1], "fd00:42::/56")
 	}
 	text, _ := json.Marshal(conf) // plain data cannot fail
 	return string(text)
@@ -92,34 +102,53 @@ func (n *Node) PrepareForFlannel(f Flannel) {
 		n.SetSysctl("net/"+key, "1")
 	}
 	for _, name := range FlannelPlugins {
-		l.Must(copyBinary(f.Binary(l.T, name), n.Path("/opt/cni/bin/"+name)))
+		l.Must(linkBinary(f.Binary(l.T, name), n.Path(n.BinDir+"/"+name)))
 	}
 }
 
 // StartFlannel does on a node what flannel's DaemonSet does, and waits until
 // flanneld is ready. Stopping the process leaves flannel's state in place.
 func (n *Node) StartFlannel(f Flannel) *Process {
+	n.Lab.T.Helper()
+	n.PrepareForFlannel(f)
+	p := n.LaunchFlannel(f)
+	n.WaitFlannel(p, Patience)
+	return p
+}
+
+// LaunchFlannel starts flanneld on a node that is prepared, and does not wait for it.
+func (n *Node) LaunchFlannel(f Flannel) *Process {
+	n.Lab.T.Helper()
+	n.WriteFile(FlannelConflist, f.cniConf())
+	return n.launchFlanneld(f, FlannelNetConf)
+}
+
+func (n *Node) launchFlanneld(f Flannel, netConf string) *Process {
 	l := n.Lab
 	l.T.Helper()
-	n.PrepareForFlannel(f)
-	n.WriteFile("/etc/kube-flannel/net-conf.json", f.NetConf(l.Options.Stack))
+	n.WriteFile(netConf, f.NetConf(l.Options.Stack))
 	// flanneld crashes on a Node with no annotations; a kubelet sets this one.
 	l.API.PatchNode(n.Name, `{"metadata": {"annotations": {"volumes.kubernetes.io/controller-managed-attach-detach": "true"}}}`)
-	n.WriteFile(FlannelConflist, f.cniConf())
 	const flanneld = "/opt/cni/flanneld"
-	l.Must(copyBinary(f.Binary(l.T, "flanneld"), n.Path(flanneld)))
-	p := n.Start(Cmd{
+	l.Must(linkBinary(f.Binary(l.T, "flanneld"), n.Path(flanneld)))
+	args := []string{flanneld, "--ip-masq", "--kube-subnet-mgr", "--healthz-port=8081", "--net-config-path=" + netConf}
+	return n.Start(Cmd{
 		// flannel's rights are ours.
-		Args: append([]string{flanneld, "--ip-masq", "--kube-subnet-mgr", "--healthz-port=8081", "--kubeconfig-file=" + l.API.DaemonKubeconfig()}, f.Args...),
+		Args: slices.Concat(args, []string{"--kubeconfig-file=" + l.API.DaemonKubeconfig()}, f.Args),
 		Env:  []string{"NODE_NAME=" + n.Name},
 		Caps: []int{unix.CAP_NET_ADMIN, unix.CAP_NET_RAW},
 	})
-	l.Eventually("flanneld on "+n.Name+" is ready", func() error {
-		if !p.Running() {
-			l.T.Fatalf("flanneld on %s has ended", n.Name)
+}
+
+// WaitFlannel waits until flanneld is ready.
+func (n *Node) WaitFlannel(flanneld *Process, limit time.Duration) {
+	l := n.Lab
+	l.T.Helper()
+	l.Within(limit, "flanneld on "+n.Name+" is ready", func() error {
+		if !flanneld.Running() {
+			l.T.Fatalf("flanneld on %s has ended: %s", n.Name, tail(flanneld.Log(), 1))
 		}
 		_, err := n.Get("http://127.0.0.1:8081/readyz")
 		return err
 	})
-	return p
 }

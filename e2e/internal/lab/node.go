@@ -19,6 +19,8 @@ import (
 // and /opt stays on the node too, in an overlay.
 var privateDirs = []string{"/run", "/var/lib", "/var/log", "/etc/cni", "/opt/cni"}
 
+const defaultConfDir, defaultBinDir = "/etc/cni/net.d", "/opt/cni/bin"
+
 // Node is a host with its own name and files, on which plugin and daemon run
 // with their default paths.
 type Node struct {
@@ -37,6 +39,8 @@ type Node struct {
 	Prepare func() error
 	// Release, unless nil, has the k3snet-daemon that LaunchDaemon and Command run.
 	Release *Release
+	// ConfDir and BinDir are where the node's runtime looks for CNI configurations and plugins.
+	ConfDir, BinDir string
 	// Daemon is the latest daemon process, or nil.
 	Daemon *Process
 
@@ -86,6 +90,8 @@ func (l *Lab) AddNode(o NodeOptions) *Node {
 		Args:     slices.Concat(l.Options.Args, o.Args),
 		Env:      slices.Clone(l.Options.Env),
 		Caps:     []int{unix.CAP_NET_ADMIN, unix.CAP_NET_RAW},
+		ConfDir:  defaultConfDir,
+		BinDir:   defaultBinDir,
 		dir:      filepath.Join(l.Dir, fmt.Sprintf("node%d", i)),
 	}
 	maps.Copy(n.Entry, o.Entry)

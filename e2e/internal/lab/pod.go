@@ -24,7 +24,7 @@ type Pod struct {
 	Node *Node
 	// Runtime may be changed before Add: Args, CapabilityArgs, IfName.
 	Runtime libcni.RuntimeConf
-	// Conf is the network. Nil means the first in the node's /etc/cni/net.d at
+	// Conf is the network. Nil means the first in the node's ConfDir at
 	// the time of each call.
 	Conf *libcni.NetworkConfigList
 	// Result is that of the last successful Add.
@@ -93,16 +93,16 @@ func (n *Node) CNI(conf *libcni.NetworkConfigList, f func(context.Context, *libc
 	defer cancel()
 	return n.Do(func() error {
 		if conf == nil {
-			files, err := libcni.ConfFiles("/etc/cni/net.d", []string{".conflist"})
+			files, err := libcni.ConfFiles(n.ConfDir, []string{".conflist"})
 			if err != nil || len(files) == 0 {
-				return errors.Join(errors.New("no conflist in /etc/cni/net.d"), err)
+				return errors.Join(errors.New("no conflist in "+n.ConfDir), err)
 			}
 			if conf, err = libcni.NetworkConfFromFile(slices.Min(files)); err != nil {
 				return err
 			}
 		}
 		// What a plugin that succeeds says on stderr is dropped.
-		return f(ctx, libcni.NewCNIConfig([]string{"/opt/cni/bin"}, &invoke.DefaultExec{RawExec: &invoke.RawExec{}}), conf)
+		return f(ctx, libcni.NewCNIConfig([]string{n.BinDir}, &invoke.DefaultExec{RawExec: &invoke.RawExec{}}), conf)
 	})
 }
 

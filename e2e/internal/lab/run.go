@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"runtime"
@@ -12,20 +13,46 @@ import (
 // failed or had to skip.
 func Run(name string, f func(T)) int {
 	t := &programT{name: name}
+	t.run(t, f)
+	if t.failed {
+		return 1
+	}
+	return 0
+}
+
+// Attempt runs f, and its clean-ups, with a T whose failures are returned and
+// fail no test. It is for labs that may well not work.
+func Attempt(name string, f func(T)) error {
+	t := &attemptT{programT: programT{name: name}}
+	t.run(t, f)
+	return t.err
+}
+
+type attemptT struct {
+	programT
+	err error
+}
+
+func (t *attemptT) Errorf(format string, args ...any) {
+	t.err = errors.Join(t.err, fmt.Errorf(format, args...))
+}
+
+func (t *attemptT) Fatalf(format string, args ...any) {
+	t.Errorf(format, args...)
+	runtime.Goexit()
+}
+
+func (t *programT) run(as T, f func(T)) {
 	// Fatalf ends its goroutine, so each step gets one.
 	step := func(g func()) {
 		var wg sync.WaitGroup
 		wg.Go(g)
 		wg.Wait()
 	}
-	step(func() { f(t) })
+	step(func() { f(as) })
 	for _, cleanup := range slices.Backward(t.cleanups) {
 		step(cleanup)
 	}
-	if t.failed {
-		return 1
-	}
-	return 0
 }
 
 type programT struct {

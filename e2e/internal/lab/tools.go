@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -75,6 +76,22 @@ func copyBinary(src, dst string) error {
 		return err
 	}
 	return writeFile(dst, data, 0o755)
+}
+
+// staged holds, by its source, a function that returns a binary's one copy.
+var staged sync.Map
+
+// linkBinary is copyBinary for large programs that many nodes get and none changes.
+func linkBinary(src, dst string) error {
+	once, _ := staged.LoadOrStore(src, sync.OnceValues(func() (string, error) { return stage(src, filepath.Join("staged", src)) }))
+	path, err := once.(func() (string, error))()
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(os.MkdirAll(filepath.Dir(dst), 0o755), os.RemoveAll(dst)); err != nil {
+		return err
+	}
+	return os.Link(path, dst)
 }
 
 // writeFile replaces a file at one stroke, and makes its directory.

@@ -50,7 +50,7 @@ func vxlan(conf netConf, f family, published string) (backend, error) {
 		LinkAttrs: netlink.LinkAttrs{
 			Name:         fmt.Sprintf("flannel%s.%d", f.pick("", "-v6"), conf.Backend.VNI),
 			HardwareAddr: mac,
-			MTU:          f.uplink.Attrs().MTU - 50,
+			MTU:          f.mtu - 50,
 		},
 		VxlanId:      conf.Backend.VNI,
 		VtepDevIndex: f.uplink.Attrs().Index,
@@ -121,7 +121,7 @@ func wireGuard(f family) (backend, error) {
 			return backend{}, err
 		}
 	}
-	t, err := tun.CreateTUN(name, f.uplink.Attrs().MTU-80)
+	t, err := tun.CreateTUN(name, f.mtu-80)
 	if err != nil {
 		return backend{}, err
 	}

@@ -30,11 +30,13 @@ const subnetFile = "/run/flannel/subnet.env"
 
 type netConf struct {
 	Network, IPv6Network netip.Prefix
+	EnableIPv4           bool
 	EnableIPv6           bool
 	EnableNFTables       bool
 	Backend              struct {
 		Type          string
 		VNI, Port     int
+		MTU           int
 		DirectRouting bool
 	}
 }
@@ -45,6 +47,7 @@ type family struct {
 	network, subnet netip.Prefix
 	public          netip.Addr
 	uplink          netlink.Link
+	mtu             int
 }
 
 func (f family) pick(v4, v6 string) string {
@@ -85,13 +88,14 @@ func daemon() error {
 	masquerade := flag.Bool("ip-masq", false, "masquerade traffic that leaves the pod network")
 	kubeconfig := flag.String("kubeconfig-file", "", "kubeconfig; empty means in-cluster")
 	confPath := flag.String("net-config-path", "/etc/kube-flannel/net-conf.json", "network configuration")
-	iface := flag.String("iface", "eth0", "uplink")
+	iface := flag.String("iface", "", "the uplink's name or address; empty means the default route's")
+	forward := flag.Bool("iptables-forward-rules", true, "accept pod traffic in FORWARD")
 	healthPort := flag.Int("healthz-port", 0, "port of /healthz and /readyz")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
 
-	var conf netConf
+	conf := netConf{EnableIPv4: true}
 	conf.Backend.VNI, conf.Backend.Port = 1, 8472
 	text, err := os.ReadFile(*confPath)
 	if err != nil {
@@ -135,13 +139,13 @@ func daemon() error {
 		fmt.Fprintf(&env, "FLANNEL_%[1]sNETWORK=%[2]s\nFLANNEL_%[1]sSUBNET=%[3]s/%[4]d\n",
 			f.pick("", "IPV6_"), f.network, f.subnet.Addr().Next(), f.subnet.Bits())
 	}
-	fmt.Fprintf(&env, "FLANNEL_MTU=%d\nFLANNEL_IPMASQ=%t\n", families[0].uplink.Attrs().MTU-backends[0].overhead, *masquerade)
+	fmt.Fprintf(&env, "FLANNEL_MTU=%d\nFLANNEL_IPMASQ=%t\n", families[0].mtu-backends[0].overhead, *masquerade)
 
 	if err := api.publish(name, annotations); err != nil {
 		return err
 	}
 	for _, f := range families {
-		if err := writeRules(f, conf.EnableNFTables, *masquerade); err != nil {
+		if err := writeRules(f, conf.EnableNFTables, *masquerade, *forward); err != nil {
 			return err
 		}
 	}
@@ -158,35 +162,6 @@ func daemon() error {
 	}
 	follow(ctx, api, conf.Backend.Type, families, backends)
 	return nil
-}
-
-func findFamilies(conf netConf, self node, iface string) ([]family, error) {
-	uplink, err := netlink.LinkByName(iface)
-	if err != nil {
-		return nil, err
-	}
-	addrs, err := netlink.AddrList(uplink, netlink.FAMILY_ALL)
-	if err != nil {
-		return nil, err
-	}
-	families := []family{{network: conf.Network}}
-	if conf.EnableIPv6 {
-		families = append(families, family{v6: true, network: conf.IPv6Network})
-	}
-	for i := range families {
-		f := &families[i]
-		f.uplink, f.subnet = uplink, self.subnet(f.v6)
-		for _, a := range addrs {
-			ip, _ := netip.AddrFromSlice(a.IP)
-			if ip = ip.Unmap(); ip.Is6() == f.v6 && ip.IsGlobalUnicast() && !f.public.IsValid() {
-				f.public = ip
-			}
-		}
-		if !f.public.IsValid() || !f.network.Contains(f.subnet.Addr()) {
-			return nil, fmt.Errorf("no address on %s, or no podCIDR, for %s", iface, f.network)
-		}
-	}
-	return families, nil
 }
 
 // follow programs a peer when flannel would: when it appears, and when every

@@ -7,11 +7,14 @@ import (
 )
 
 // writeRules installs one family's forward and masquerade rules.
-func writeRules(f family, nftables, masquerade bool) error {
+func writeRules(f family, nftables, masquerade, forward bool) error {
 	names := strings.NewReplacer("NET", f.network.String(), "SUB", f.subnet.String(),
 		"MULTICAST", f.pick("224.0.0.0/4", "ff00::/8"), "FAMILY", f.pick("ip", "ip6"), "TABLE", f.pick("flannel-ipv4", "flannel-ipv6"))
 	if nftables {
-		script := nftForward
+		script := nftTables
+		if forward {
+			script += nftForward
+		}
 		if masquerade {
 			script += nftMasquerade
 		}
@@ -40,12 +43,18 @@ func writeRules(f family, nftables, masquerade bool) error {
 			return err
 		}
 	}
+	if !forward {
+		return nil
+	}
 	return chain("filter", "FORWARD", "FLANNEL-FWD", "flanneld forward", [2]string{"-s NET", "ACCEPT"}, [2]string{"-d NET", "ACCEPT"})
 }
 
-const nftForward = `
+const nftTables = `
 add table ip flannel-ipv4
 add table ip6 flannel-ipv6
+`
+
+const nftForward = `
 add chain FAMILY TABLE forward { type filter hook forward priority filter; }
 flush chain FAMILY TABLE forward
 add rule FAMILY TABLE forward FAMILY saddr NET accept

@@ -1,0 +1,163 @@
+package e2e
+
+import (
+	"cmp"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+
+	"k3snet.io/k3snet/e2e/internal/lab"
+)
+
+// setUp is the names of some traits, at most one of each group.
+type setUp []string
+
+func (s setUp) String() string { return strings.Join(s, " ") }
+
+func (s setUp) has(part setUp) bool {
+	return !slices.ContainsFunc(part, func(name string) bool { return !slices.Contains(s, name) })
+}
+
+func (s setUp) without(name string) setUp {
+	return slices.DeleteFunc(slices.Clone(s), func(other string) bool { return other == name })
+}
+
+func generateSetUp(seed int) (s setUp) {
+	random := rand.New(rand.NewPCG(uint64(seed), 0))
+	for _, g := range traitGroups {
+		if random.IntN(100) < g.percent {
+			s = append(s, g.name+":"+g.traits[random.IntN(len(g.traits))].name)
+		}
+	}
+	return s
+}
+
+// A difference is a smallest set-up on which k3snet does worse than flannel: in the
+// flows whose names hold that text, or else as a whole.
+type difference struct{ traits, flows, cause string }
+
+func (d difference) covers(s setUp, flow string) bool {
+	return d.flows != "" && strings.Contains(flow, d.flows) && s.has(strings.Fields(d.traits))
+}
+
+// differing holds the set-ups that are not worth running again.
+type differing struct {
+	sync.Mutex
+	list []setUp
+}
+
+func (d *differing) add(s setUp) {
+	d.Lock()
+	defer d.Unlock()
+	d.list = append(d.list, s)
+}
+
+// avoid takes a trait of each out of s, so that its other traits are still tried.
+func (d *differing) avoid(s setUp) setUp {
+	d.Lock()
+	defer d.Unlock()
+	for _, known := range d.list {
+		if len(known) > 0 && s.has(known) {
+			s = s.without(known[len(known)-1])
+		}
+	}
+	return s
+}
+
+func needSetUps(t *testing.T) {
+	t.Helper()
+	for _, program := range []string{"etcd", "kube-apiserver", "nft", "iptables-legacy"} {
+		lab.Need(t, program)
+	}
+	lab.New(t, lab.Options{Nodes: 1, NoDaemon: true}).Nodes[0].PrepareForFlannel(lab.Flannel{})
+}
+
+// Wherever flannel carries a flow k3snet must too, with the same source, and
+// what a rule of the host denies under flannel must stay denied.
+func TestGeneratedSetUps(t *testing.T) {
+	t.Parallel()
+	needSetUps(t)
+	var known differing
+	for _, k := range knownDifferences {
+		if k.flows == "" {
+			known.add(strings.Fields(k.traits))
+		}
+	}
+	try := func(t *testing.T, s setUp) {
+		s, v := judge(t, s)
+		t.Logf("%s: %s", s, v)
+		if len(v.losses) > 0 {
+			s, v = shrink(t, s, v)
+			known.add(s)
+			t.Errorf("k3snet does worse than flannel with K3SNET_SETUP=%q:\n%s", s, strings.Join(v.losses, "\n"))
+		}
+	}
+	if given := os.Getenv("K3SNET_SETUP"); given != "" {
+		for text := range strings.SplitSeq(given, ",") {
+			t.Run("given", func(t *testing.T) { t.Parallel(); try(t, strings.Fields(text)) })
+		}
+		return
+	}
+	first, count := setUpNumber(t, "K3SNET_SETUPS_SEED", "1"), setUpNumber(t, "K3SNET_SETUPS", "12")
+	for seed := first; seed < first+count; seed++ {
+		t.Run(fmt.Sprint("seed-", seed), func(t *testing.T) { t.Parallel(); try(t, known.avoid(generateSetUp(seed))) })
+	}
+}
+
+func setUpNumber(t *testing.T, variable, otherwise string) int {
+	t.Helper()
+	n, err := strconv.Atoi(cmp.Or(os.Getenv(variable), otherwise))
+	if err != nil {
+		t.Fatalf("%s: %v", variable, err)
+	}
+	return n
+}
+
+func TestKnownDifferencesRemain(t *testing.T) {
+	t.Parallel()
+	needSetUps(t)
+	for _, k := range knownDifferences {
+		if v := compare(t, strings.Fields(k.traits), hasty); len(v.losses)+v.known == 0 {
+			t.Errorf("%q is listed as a difference (%s), but: %s", k.traits, k.cause, v)
+		}
+	}
+}
+
+// judge believes a loss only if the takeover check does not foretell it, and a
+// patient second try shows one too. A setting that the check names must help.
+func judge(t *testing.T, s setUp) (setUp, verdict) {
+	t.Helper()
+	const takeover, tracked = "start:takeover", "advice:vxlan-conntrack"
+	v := compare(t, s, hasty)
+	if len(v.losses) > 0 && !slices.Contains(s, takeover) {
+		if checked := compare(t, append(slices.Clone(s), takeover), hasty); checked.refusal != "" {
+			v = checked
+		}
+	}
+	switch {
+	case strings.Contains(v.refusal, "--vxlan-conntrack") && !slices.Contains(s, tracked):
+		return judge(t, append(s, tracked))
+	case len(v.losses) > 0:
+		return s, compare(t, s, patient)
+	}
+	return s, v
+}
+
+// shrink drops each trait that the loss does not need.
+func shrink(t *testing.T, s setUp, v verdict) (setUp, verdict) {
+	t.Helper()
+	for _, name := range s {
+		if strings.HasPrefix(name, "advice:") {
+			continue
+		}
+		if smaller := compare(t, s.without(name), hasty); len(smaller.losses) > 0 {
+			s, v = s.without(name), smaller
+		}
+	}
+	return s, v
+}
