@@ -97,6 +97,7 @@ func TestChartGrantsOnlyWhatAFeatureNeeds(t *testing.T) {
 		{values: `conflist=\{\}`},
 		{values: "config.fastPath=true", more: []string{"k3snet SYS_ADMIN"}},
 		{values: "dacOverride=true", more: []string{"k3snet DAC_OVERRIDE"}},
+		{values: "k3sDataDir=/data/k3s/", more: []string{"/data/k3s/agent/etc/cni/net.d"}},
 		{values: wireguard, more: []string{"/dev/net/tun"}},
 		{values: wireguard + ",wireguard.userspaceFallback=false,wireguard.pskSecret=psk", more: []string{"secret psk"}},
 		{values: "loadModules=false,admissionPolicy=false", absent: []string{"install SYS_MODULE", "policy"}},

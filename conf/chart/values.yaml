@@ -39,6 +39,10 @@ loadModules: true
 # on nodes set up by kubespray. This takes DAC_OVERRIDE.
 dacOverride: false
 
+# To take over from k3s's own flannel: k3s's data directory, which is
+# /var/lib/rancher/k3s unless you moved it. The check then reads its conflists.
+k3sDataDir: ""
+
 # Confine each daemon to its own Node. Needs Kubernetes 1.30 or later.
 admissionPolicy: true
 

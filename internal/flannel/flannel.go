@@ -24,6 +24,8 @@ const (
 	NetConfFile = "/etc/kube-flannel/net-conf.json"
 	// StateDir holds a file for each pod that flannel's plugin would delete.
 	StateDir = "/var/lib/cni/flannel"
+	// K3sConfDir is where k3s's runtime finds its conflist, for as long as k3s runs flannel.
+	K3sConfDir = "/var/lib/rancher/k3s/agent/etc/cni/net.d"
 )
 
 // WireGuardNames are the WireGuard devices, by family.

@@ -25,12 +25,12 @@ func alias(name, arg, key string) flagDef {
 }
 
 func deprecated(name, key, instead string) flagDef {
-	return flagDef{name, "", "sets `" + key + "`; deprecated for `" + instead + "`", func(l *loader, from origin, text string) {
+	return flagDef{name, "", "sets `" + key + "`; k3snet prefers its own `" + instead + "`", func(l *loader, from origin, text string) {
 		form := instead
 		if on, err := parseBool(text); err == nil && !on {
 			form += "=false"
 		}
-		l.warnf("%s is deprecated; use %s", from.name, form)
+		l.warnf("in k3snet, though not in k3s, %s is deprecated; use %s", from.name, form)
 		l.set(key, from, text)
 	}}
 }
@@ -121,7 +121,7 @@ var flanneldFlags = []flagDef{
 var k3sFlags = []flagDef{
 	{"flannel-backend", "NAME", "sets `backend`; `wireguard-native` is `wireguard`, and `none` sets `mode` to `disabled`; " +
 		"the suffix `NAME=key=value,...` takes the keys of `Backend`, and is deprecated", (*loader).flannelBackend},
-	{"flannel-opt", "OPTIONS", "`ipv6-masq` sets `masquerade.ipv6`, and `external-ip` sets `externalIP`; " +
+	{"flannel-opt", "OPTIONS", "not a flag of k3s itself: `ipv6-masq` sets `masquerade.ipv6`, and `external-ip` sets `externalIP`; " +
 		"each takes `=true` or `=false`; repeat the flag or use commas", (*loader).flannelOpt},
 	netConfFlag("flannel-conf", "reads a `net-conf.json`"),
 	alias("flannel-iface", "NAME", "node.interfaces"),

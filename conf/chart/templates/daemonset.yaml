@@ -8,6 +8,8 @@
 {{- range $name, $dir := dict "state" $keyDir "subnet" $subnetDir }}
 {{- if not (has $dir (values $dirs)) }}{{ $_ := set $dirs $name $dir }}{{ end }}
 {{- end }}
+{{- $k3sConfDir := "/var/lib/rancher/k3s/agent/etc/cni/net.d" }}
+{{- $k3s := and .Values.k3sDataDir (ne $confDir $k3sConfDir) }}
 {{- $tun := and (eq (dig "backend" "" $config) "wireguard") .Values.wireguard.userspaceFallback }}
 {{- $fastPath := dig "fastPath" false $config }}
 {{- $port := dig "health" "port" 9477 $config | int }}
@@ -114,6 +116,9 @@ spec:
             {{- end }}
             - {name: sysctls, mountPath: /host/proc/sys/net}
             - {name: xtables-lock, mountPath: /run/xtables.lock}
+            {{- if $k3s }}
+            - {name: k3s-conf, mountPath: {{ $k3sConfDir }}, readOnly: true}
+            {{- end }}
             {{- if $tun }}
             - {name: tun, mountPath: /dev/net/tun}
             - {name: wireguard-sockets, mountPath: /var/run/wireguard}
@@ -134,6 +139,10 @@ spec:
           hostPath: {path: /proc/sys/net, type: Directory}
         - name: xtables-lock
           hostPath: {path: /run/xtables.lock, type: FileOrCreate}
+        {{- if $k3s }}
+        - name: k3s-conf
+          hostPath: {path: {{ print .Values.k3sDataDir "/agent/etc/cni/net.d" | clean | quote }}, type: DirectoryOrCreate}
+        {{- end }}
         {{- if $tun }}
         - name: tun
           hostPath: {path: /dev/net/tun, type: CharDevice}

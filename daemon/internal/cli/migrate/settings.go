@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"path"
 	"reflect"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -39,6 +40,9 @@ type settings struct {
 	notes    []string
 	problems []error
 }
+
+// dropsRulesOnExit matches the images of flannel v0.25.0 to v0.26.7.
+var dropsRulesOnExit = regexp.MustCompile(`:v?0\.(25\.\d+|26\.[0-7])\b`)
 
 // mountedFile is a key of a ConfigMap.
 type mountedFile struct {
@@ -151,8 +155,9 @@ func (m *migration) derive(ctx context.Context) (*settings, error) {
 	if len(flanneld.EnvFrom) > 0 {
 		s.notes = append(s.notes, "variables that flannel takes through envFrom are not carried over.")
 	}
-	if text, ok := netConf.siblings["cni-conf.json"]; ok {
-		s.readConflist(text)
+	if dropsRulesOnExit.MatchString(flanneld.Image) {
+		s.notes = append(s.notes, "this flannel deletes its rules when it stops. Until the takeover, some seconds later, the node's pods "+
+			"cannot open connections to the outside, and a FORWARD policy of DROP cuts them off. flannel v0.27 or later has no such gap.")
 	}
 
 	daemon := &m.ours.Spec.Template.Spec.Containers[0]
@@ -163,6 +168,9 @@ func (m *migration) derive(ctx context.Context) (*settings, error) {
 	s.current, err = config.Parse([]byte(s.file.text))
 	if err != nil {
 		return nil, fmt.Errorf("ConfigMap %s: %w", s.file.configMap, err)
+	}
+	if text, ok := netConf.siblings["cni-conf.json"]; ok {
+		s.readConflist(text)
 	}
 	s.merged, s.text = s.current, s.file.text
 	if s.inUse || m.Rollback {
@@ -234,8 +242,9 @@ func (s *settings) readConflist(text string) {
 		d := p.Delegate
 		switch {
 		case p.Type == "portmap", p.Type == "bandwidth":
+		case p.Type != flannel.Plugin && s.current.CNI.ConfFile != "": // the operator's conflist decides what is chained
 		case p.Type != flannel.Plugin:
-			refuse("chains the plugin %q, which k3snet's conflist lacks; move the nodes by hand, with your own conflist in cni.confFile", p.Type)
+			refuse("chains the plugin %q, which k3snet's conflist lacks; give a conflist with both in cni.confFile", p.Type)
 		case cmp.Or(d.Type, "bridge") != "bridge", p.DataDir != "" && path.Clean(p.DataDir) != flannel.StateDir,
 			p.IPAM["dataDir"] != nil, p.IPAM["type"] != nil && p.IPAM["type"] != "host-local":
 			refuse("has its own delegate, ipam or dataDir; k3snet adopts only pods of bridge and host-local, in their usual directories")

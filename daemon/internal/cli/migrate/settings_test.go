@@ -23,6 +23,7 @@ type scene struct {
 	env              []corev1.EnvVar
 	netConf, cniConf string
 	confDir, ours    string
+	image            string
 	denied           string
 	// podOwner is the DaemonSet of the node's flannel pod.
 	podOwner string
@@ -70,7 +71,8 @@ func (s *scene) run(t *testing.T) (string, error) {
 	}
 	answers := map[string]any{
 		"/apis/apps/v1/daemonsets": object{"items": []object{
-			set("flannel", "/etc/kube-flannel/", corev1.Container{Command: []string{"/opt/bin/flanneld"}, Args: s.args, Env: s.env}),
+			set("flannel", "/etc/kube-flannel/",
+				corev1.Container{Image: s.image, Command: []string{"/opt/bin/flanneld"}, Args: s.args, Env: s.env}),
 			set("flannel-arm", "/etc/kube-flannel/", corev1.Container{Command: []string{"flanneld"}}),
 			set("k3snet", "/etc/k3snet", corev1.Container{Args: []string{"--config=/etc/k3snet/config.yaml"}}),
 		}},
@@ -123,6 +125,9 @@ func TestSettingsAreCarriedOver(t *testing.T) {
 		"bridge": {func(s *scene) {
 			s.cniConf = `{"name": "cbr0", "plugins": [{"type": "flannel", "delegate": {"bridge": "br7", "mtu": 1300}}]}`
 		}, []string{"bridge: br7", "mtu: 1300", "hairpinMode: none"}},
+		"a chained plugin that the operator has seen to": {func(s *scene) {
+			s.cniConf, s.ours = strings.Replace(s.cniConf, "portmap", "istio", 1), "cni: {confFile: /etc/k3snet/conflist}\n"
+		}, []string{"1 node: n1"}},
 		"another DaemonSet's node": {func(s *scene) { s.podOwner = "flannel-arm" }, []string{"n1 is served by another flannel DaemonSet"}},
 		"forced":                   {func(s *scene) { s.sidecar, s.cniConf, s.options.Force = true, "", true }, []string{"1 node: n1"}},
 		"another address":          {func(s *scene) { s.node.Status.Addresses[0].Address = "198.51.100.1" }, []string{"node-public-ip=192.0.2.1"}},
@@ -135,6 +140,18 @@ func TestSettingsAreCarriedOver(t *testing.T) {
 				t.Errorf("want %q, got %v and:\n%s", c.want, err, out)
 			}
 		})
+	}
+}
+
+func TestWarnsOfAFlannelThatDeletesItsRules(t *testing.T) {
+	for tag, want := range map[string]bool{
+		"v0.24.4": false, "v0.25.0": true, "v0.25.7-build20241008": true, "v0.26.7@sha256:00": true, "v0.27.0": false, "v0.28.9": false,
+	} {
+		s := newScene()
+		s.image = "example.com/flannel:" + tag
+		if out, err := s.run(t); err != nil || strings.Contains(out, "deletes its rules when it stops") != want {
+			t.Errorf("%s: got %v and:\n%s", tag, err, out)
+		}
 	}
 }
 

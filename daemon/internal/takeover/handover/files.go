@@ -60,8 +60,10 @@ func pluginTypes(path string) []string {
 }
 
 // conflists returns the CNI configurations that start with flannel's plugin.
-func (h site) conflists() []string {
-	return slices.DeleteFunc(conflist.Files(h.cfg.CNI.ConfDir), func(path string) bool {
+func (h site) conflists() []string { return conflistsIn(h.cfg.CNI.ConfDir) }
+
+func conflistsIn(dir string) []string {
+	return slices.DeleteFunc(conflist.Files(dir), func(path string) bool {
 		// Ours may be a copy of the user's, with any plugin in it.
 		return slices.Index(pluginTypes(path), flannel.Plugin) != 0 || filepath.Base(path) == conflist.Name
 	})

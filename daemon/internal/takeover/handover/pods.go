@@ -5,8 +5,10 @@ import (
 	"fmt"
 	"io/fs"
 	"net/netip"
+	"os"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -26,7 +28,10 @@ func (h site) podMismatch(podCIDRs []netip.Prefix) error {
 }
 
 func (h site) podsOffTheBridge(podCIDRs []netip.Prefix) error {
-	routes, err := h.conn.Routes(func(rt rtnl.Route) bool { return rt.Link != 0 && inet.Covers(podCIDRs, rt.Dst) })
+	// Only a route straight onto a link can lead to a pod.
+	routes, err := h.conn.Routes(func(rt rtnl.Route) bool {
+		return rt.Type == unix.RTN_UNICAST && rt.Link != 0 && !rt.Gateway.IsValid() && inet.Covers(podCIDRs, rt.Dst)
+	})
 	for _, rt := range routes {
 		link, gone := h.conn.LinkByIndex(rt.Link)
 		if gone != nil {
@@ -48,11 +53,25 @@ func foreignLeases(podCIDRs []netip.Prefix) error {
 	paths, _ := filepath.Glob(layout.LeaseRoot + "/*/*") // the pattern is valid
 	for _, path := range paths {
 		dir := filepath.Dir(path)
-		if a, err := netip.ParseAddr(filepath.Base(path)); err == nil && filepath.Base(dir) != layout.Network && inet.Contains(podCIDRs, a) {
+		a, err := netip.ParseAddr(filepath.Base(path))
+		if err == nil && filepath.Base(dir) != layout.Network && inet.Contains(podCIDRs, a) && !abandoned(path) {
 			return fmt.Errorf("%s is leased in %s, and k3snet reads only network cbr0: drain the node, then remove that directory", a, dir)
 		}
 	}
 	return nil
+}
+
+// abandoned reports a lease that an earlier network left: it is from before this
+// boot, and cbr0 has given out addresses since. Its age alone may be a clock's jump.
+func abandoned(lease string) bool {
+	var system unix.Sysinfo_t
+	old, oldErr := os.Stat(lease)
+	current, currentErr := os.Stat(filepath.Join(layout.LeaseRoot, layout.Network))
+	if errors.Join(oldErr, currentErr, unix.Sysinfo(&system)) != nil {
+		return false
+	}
+	boot := time.Now().Add(-time.Duration(system.Uptime) * time.Second)
+	return old.ModTime().Before(boot) && current.ModTime().After(boot)
 }
 
 // conflistMismatch returns an error if our conflist would not come into force,
@@ -72,6 +91,13 @@ func (h site) conflistMismatch() error {
 				return fmt.Errorf("the runtime would go on using %s, which sorts before k3snet's conflist: remove it, or set mode: custom to keep it", path)
 			}
 		}
+	}
+	if inK3s := conflistsIn(flannel.K3sConfDir); len(flannels) == 0 && len(inK3s) > 0 && cni.ConfDir != flannel.K3sConfDir {
+		if first := conflist.Files(flannel.K3sConfDir)[0]; first != inK3s[0] {
+			return fmt.Errorf("pods start through %s, which k3s no longer reads once its flannel is off: "+
+				"install that plugin for %s instead, and remove the file", first, cni.ConfDir)
+		}
+		flannels = inK3s
 	}
 	for _, path := range flannels {
 		for _, plugin := range pluginTypes(path) {
