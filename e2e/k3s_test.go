@@ -16,7 +16,7 @@ var k3sArgs = []string{"--cluster-cidr=" + lab.Dual.ClusterCIDR(), "--ipv6-masq"
 func k3sNodes(t *testing.T, api bool) (*lab.Lab, []*lab.K3s) {
 	t.Helper()
 	l := lab.New(t, lab.Options{Nodes: 2, Stack: lab.Dual, API: api, NoDaemon: true, Args: k3sArgs})
-	return l, []*lab.K3s{{Node: l.Nodes[0]}, {Node: l.Nodes[1]}}
+	return l, []*lab.K3s{{Node: l.Nodes[0], IPTables: l.OldIPTables()}, {Node: l.Nodes[1]}}
 }
 
 // wantK3sServes checks svclb on the first node, which leads to the second's pod, and the NetworkPolicy.

@@ -57,6 +57,7 @@ type nodeAnnotation struct {
 	BackendType string         `json:"backendType"`
 	Paths       []plan.Path    `json:"paths"`
 	Addresses   []netip.Addr   `json:"addresses,omitempty"`
+	Inherited   bool           `json:"inherited,omitempty"`
 	OnLink      []netip.Prefix `json:"onLink,omitempty"`
 	MTU         int            `json:"mtu,omitempty"`
 	PodCIDRs    []netip.Prefix `json:"podCIDRs,omitempty"`
@@ -72,7 +73,7 @@ type nodeAnnotation struct {
 func offerAnnotations(o *plan.Offer, prefix string) map[string]string {
 	out := map[string]string{prefix + flannel.ManagerKey: "true", prefix + flannel.BackendKey: o.BackendType}
 	ours := nodeAnnotation{
-		Version: 1, BackendType: o.BackendType, Paths: o.Paths, Addresses: o.Local.List(),
+		Version: 1, BackendType: o.BackendType, Paths: o.Paths, Addresses: o.Local.List(), Inherited: o.Inherited,
 		OnLink: o.OnLink, MTU: max(o.MTU, leastMTU), PodCIDRs: o.PodCIDRs, VNI: o.VNI, VXLANPort: o.VXLANPort,
 		WireGuardPort: uint16(o.WireGuardPorts[inet.IPv4]),
 	}
@@ -183,7 +184,7 @@ func readOurs(o *plan.Offer, text string) error {
 	case slices.ContainsFunc(ours.PodCIDRs, func(p netip.Prefix) bool { return !p.IsValid() || p != p.Masked() }):
 		return errors.New("it has a podCIDR that is not a network")
 	}
-	o.Flannel = false
+	o.Flannel, o.Inherited = false, ours.Inherited
 	o.Paths, o.OnLink, o.PodCIDRs = ours.Paths, ours.OnLink, ours.PodCIDRs
 	if ours.MTU >= leastMTU {
 		o.MTU = ours.MTU // else it is unknown, which is no reason to skip the node

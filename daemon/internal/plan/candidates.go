@@ -56,6 +56,10 @@ func (c *uplinkCache) find(host *Host, cfg config.Node, self *Node, previous str
 }
 
 func (h *Host) byNode(self *Node, previous string) (found []*Uplink, _ error) {
+	if kept := h.byAddresses(h.inherited(self)...); kept != nil {
+		kept[0].inherited = true
+		return kept, nil
+	}
 	if known := slices.Concat(h.byAddresses(self.Internal...), h.byName(previous)); len(known) > 0 {
 		return known[:1], nil
 	}
@@ -72,6 +76,24 @@ func (h *Host) byNode(self *Node, previous string) (found []*Uplink, _ error) {
 			self.Internal)
 	}
 	return found, nil
+}
+
+// inherited returns the addresses that flannel took from a default route's link,
+// where they are not the InternalIPs. They hold for as long as the node has them.
+// A link that flannel was told to use, such as a VPN, has to be named here too.
+func (h *Host) inherited(self *Node) []netip.Addr {
+	o := self.Offer
+	if o == nil || self.Listed {
+		return nil
+	}
+	addrs := o.Local.List()
+	holdsOne := func(r HostRoute) bool { return slices.ContainsFunc(addrs, h.Link(r.Link).has) }
+	flannels := o.Flannel && self.Own.Overwrite == inet.Pair{} && slices.ContainsFunc(h.Defaults, holdsOne)
+	other := func(a netip.Addr) bool { return !slices.Contains(self.Internal, a) }
+	if (flannels || o.Inherited) && slices.ContainsFunc(addrs, other) {
+		return addrs
+	}
+	return nil
 }
 
 func hasUsedInternalIP(self *Node, previous string) bool {

@@ -83,6 +83,8 @@ type Offer struct {
 	// Public is where tunnels go; Local is on the node's uplink.
 	Public inet.Pair
 	Local  inet.Pair
+	// Inherited is set if Local is flannel's choice, kept in place of the InternalIP.
+	Inherited bool
 	// OnLink is what the node reaches with no router. Empty means unknown.
 	OnLink []netip.Prefix
 	// MTU is the uplink's. Zero means unknown.

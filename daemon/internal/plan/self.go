@@ -169,7 +169,7 @@ func (v *viewpoint) ownOffer(self *Node, wireGuardKey string, kept [2]inet.MAC, 
 	if self.Own.Problem != "" {
 		return Offer{}, errors.New(self.Own.Problem)
 	}
-	o := Offer{Local: up.Local, MTU: cmp.Or(cfg.UnderlayMTU, up.MTU), PodCIDRs: podCIDRs}
+	o := Offer{Local: up.Local, Inherited: up.inherited, MTU: cmp.Or(cfg.UnderlayMTU, up.MTU), PodCIDRs: podCIDRs}
 	o.Paths, o.BackendType = paths(cfg)
 	if len(up.OnLink) <= MaxOnLink {
 		o.OnLink = up.OnLink

@@ -22,6 +22,8 @@ type Uplink struct {
 	Networks []netip.Prefix
 	OnLink   []netip.Prefix
 
+	// inherited is the Offer's.
+	inherited bool
 	// vital are the addresses and gateways that no pod range may hold.
 	vital []netip.Addr
 	// routed are the parts of Networks that the host reaches through a router.
