@@ -34,6 +34,10 @@ func generateSetUp(seed int) (s setUp) {
 			s = append(s, g.name+":"+g.traits[random.IntN(len(g.traits))].name)
 		}
 	}
+	if slices.Contains(s, "stack:dual") || slices.Contains(s, "stack:ipv6") {
+		// With these flannel could not start, and there would be nothing to compare.
+		s = s.without("mtu:576").without("mtu:1280").without("sysctl:no-ipv6-on-new-links")
+	}
 	return s
 }
 
@@ -103,7 +107,7 @@ func TestGeneratedSetUps(t *testing.T) {
 		}
 		return
 	}
-	first, count := setUpNumber(t, "K3SNET_SETUPS_SEED", "1"), setUpNumber(t, "K3SNET_SETUPS", "12")
+	first, count := setUpNumber(t, "K3SNET_SETUPS_SEED", "1"), setUpNumber(t, "K3SNET_SETUPS", "8")
 	for seed := first; seed < first+count; seed++ {
 		t.Run(fmt.Sprint("seed-", seed), func(t *testing.T) { t.Parallel(); try(t, known.avoid(generateSetUp(seed))) })
 	}

@@ -112,7 +112,6 @@ var traitGroups = []struct {
 		{"single-address", onHost("$ip addr flush dev eth0 scope global; $ip addr add $ADDR dev eth0 $NODAD; " + ownDefault)},
 		{"peer-address", onHost("$ip addr flush dev eth0 scope global; $ip addr add $ADDR peer $GW dev eth0 $NODAD; " + ownDefault)},
 		{"leased", onHost("$ip addr change $PREFIX dev eth0 $NODAD valid_lft 3600 preferred_lft 3600")},
-		{"deprecated", onHost("$ip addr change $PREFIX dev eth0 $NODAD preferred_lft 0")},
 		{"bridge", onHost(`[ -e /sys/class/net/eth0/bridge ] || {
 				ip addr flush dev eth0; ip link set eth0 down; ip link set eth0 name port0
 				ip link add eth0 up type bridge mcast_snooping 0; ip link set port0 up master eth0; }

@@ -88,7 +88,13 @@ func daemon() error {
 	masquerade := flag.Bool("ip-masq", false, "masquerade traffic that leaves the pod network")
 	kubeconfig := flag.String("kubeconfig-file", "", "kubeconfig; empty means in-cluster")
 	confPath := flag.String("net-config-path", "/etc/kube-flannel/net-conf.json", "network configuration")
-	iface := flag.String("iface", "", "the uplink's name or address; empty means the default route's")
+	var iface string
+	flag.Func("iface", "the uplink's name or address, if not the default route's; the first that exists holds", func(text string) error {
+		if _, err := findUplink(iface, false); iface == "" || err != nil {
+			iface = text
+		}
+		return nil
+	})
 	forward := flag.Bool("iptables-forward-rules", true, "accept pod traffic in FORWARD")
 	healthPort := flag.Int("healthz-port", 0, "port of /healthz and /readyz")
 	flag.Parse()
@@ -113,7 +119,7 @@ func daemon() error {
 	if err := api.do(http.MethodGet, "/api/v1/nodes/"+name, nil, &self); err != nil {
 		return err
 	}
-	families, err := findFamilies(conf, self, *iface)
+	families, err := findFamilies(conf, self, iface)
 	if err != nil {
 		return err
 	}
