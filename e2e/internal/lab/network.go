@@ -109,13 +109,18 @@ func (h *Host) connect(c *nic) {
 }
 
 func (h *Host) disconnect(c *nic) error {
-	return h.Do(func() error {
+	err := h.Do(func() error {
 		link, err := netlink.LinkByName(c.name)
 		if err != nil {
 			return err
 		}
 		return netlink.LinkDel(link)
 	})
+	// The link also goes with its router, a moment after that is closed.
+	if errors.As(err, &netlink.LinkNotFoundError{}) || errors.Is(err, unix.ENODEV) {
+		return nil
+	}
+	return err
 }
 
 // configure brings a link up with addresses that can be used at once.
