@@ -263,6 +263,7 @@ var knownDifferences = []difference{
 	{"forward:policy-drop", "outside to pod, routed", "k3snet does not open a closed FORWARD chain to new connections from strangers"},
 	{"rules:added-later nat:partner-snat-late-in-nftables", "egress to the partner", "k3snet masquerades at priority 110, and flannel at 100"},
 	{"forward:nftables-allows-flannels-links", "", "the tunnel has another name; the takeover check names the rule"},
+	{"rules:added-later nat:partner-exempt-last", "egress to the partner", "k3snet masquerades after all of iptables' POSTROUTING"},
 	{"forward:all-rejected-last", "", "k3snet's accept goes above a catch-all that ends the chain, where flannel carries nothing"},
 	{"pods:network-holds-nodes", "", "a cluster CIDR that holds a node's or the API's address is refused"},
 }
