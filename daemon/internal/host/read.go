@@ -97,7 +97,7 @@ func (r *reader) keep(hops []rtnl.Route) (routes []plan.HostRoute) {
 		foreign := hop.Type == unix.RTN_UNICAST && hop.Protocol != layout.RouteProtocol
 		if foreign && (r.host.Link(hop.Link).Index != 0 || r.addLink(hop.Link, nil)) {
 			routes = append(routes, plan.HostRoute{
-				Dst: hop.Dst, Gateway: hop.Gateway, Source: hop.Source, Link: hop.Link, MTU: int(hop.MTU),
+				Dst: hop.Dst, Gateway: hop.Gateway, Source: hop.Source, Link: hop.Link, MTU: int(hop.MTU), ByRule: hop.Table != 0,
 			})
 		}
 	}
@@ -176,14 +176,14 @@ func usable(a rtnl.Address) bool {
 	return a.Flags&(unix.IFA_F_TENTATIVE|unix.IFA_F_DADFAILED) == 0 && (addr.IsGlobalUnicast() || addr.Is4() && addr.IsLinkLocalUnicast())
 }
 
-// rank puts global before link-local, preferred before deprecated as IPv6 does,
-// permanent before dynamic, and temporary last.
+// rank puts global before link-local, preferred before deprecated (as a virtual
+// address often is), permanent before dynamic, and temporary last.
 func rank(a rtnl.Address) int {
 	r := 0
 	if a.Prefix.Addr().IsLinkLocalUnicast() {
 		r += 8
 	}
-	if a.Flags&unix.IFA_F_DEPRECATED != 0 && a.Prefix.Addr().Is6() {
+	if a.Flags&unix.IFA_F_DEPRECATED != 0 {
 		r += 4
 	}
 	if a.Flags&unix.IFA_F_PERMANENT == 0 {

@@ -46,6 +46,8 @@ type HostRoute struct {
 	Source netip.Addr
 	Link   int
 	MTU    int
+	// ByRule is set if it is not in table main.
+	ByRule bool
 }
 
 func (l Link) has(a netip.Addr) bool {

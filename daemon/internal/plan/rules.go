@@ -19,7 +19,7 @@ func rules(facts Facts, n *Network, addresses []netip.Addr) *ruleset.Ruleset {
 	for _, f := range inet.Families {
 		uplink := n.Uplink.Links[f]
 		in.Uplinks[f], in.VXLAN[f] = uplink.Name, n.Offer.MACs[f] != inet.MAC{}
-		in.Confined[f] = named && !facts.Host.sendsPast(uplink)
+		in.Confined[f] = named && !facts.Host.sendsPast(uplink, n.Offer.Public[f].IsValid() && n.Offer.Public[f] != n.Offer.Local[f])
 		in.Exits[f] = facts.Host.exits(f)
 	}
 	for _, t := range n.Tunnels {
@@ -29,10 +29,13 @@ func rules(facts Facts, n *Network, addresses []netip.Addr) *ruleset.Ruleset {
 }
 
 // sendsPast reports whether the host is set up to reach other nodes by other links
-// than the uplink: that only holds its address, or is one of several NICs to the outside.
-func (h *Host) sendsPast(uplink Link) bool {
-	otherLink := slices.ContainsFunc(h.ToNodes, func(r HostRoute) bool { return r.Link != uplink.Index })
-	return uplink.Loopback || uplink.Dummy || uplink.Ethernet && uplink.carries(h.Defaults) && otherLink
+// than the uplink. It is if that only holds its address. Beside a NIC it is also if
+// nodes meet on public addresses, if a route says so, or if both lead outside.
+func (h *Host) sendsPast(uplink Link, public bool) bool {
+	byOtherLink := func(r HostRoute) bool {
+		return r.Link != uplink.Index && (r.Dst.Bits() > 1 || uplink.carries(h.Defaults))
+	}
+	return uplink.Loopback || uplink.Dummy || uplink.Ethernet && (public || slices.ContainsFunc(h.ToNodes, byOtherLink))
 }
 
 // exits leaves out a link whose own address is the preferred source, as with DHCP.

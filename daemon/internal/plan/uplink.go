@@ -145,6 +145,8 @@ func (u *Uplink) addFamily(host *Host, f inet.Family) {
 		case inet.FamilyOf(r.Dst.Addr()) != f:
 		case inNetworks && r.Gateway.IsValid():
 			u.routed = append(u.routed, r.Dst)
+		case r.ByRule && !l.Ethernet:
+			// A VPN has a route to each node, and carries no other address there.
 		case !inNetworks && !r.Gateway.IsValid() && r.Link == l.Index:
 			u.OnLink = append(u.OnLink, r.Dst)
 		}

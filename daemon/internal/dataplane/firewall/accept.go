@@ -26,9 +26,14 @@ var acceptChain = chains.Chain{Table: "filter", Parent: "FORWARD", Name: "K3SNET
 type Accept struct {
 	firewall *Firewall
 	// written is the last network whose rules were tried, and tried is set once there was one.
-	written *plan.Network
-	tried   atomic.Bool
+	written  *plan.Network
+	tried    atomic.Bool
+	failures int
 }
+
+// patience is how often the first write may fail before the other rules go ahead
+// without it. They remove the marks that an earlier release's accept goes by.
+const patience = 5
 
 // Apply has work only in an audit, and when a tunnel comes or goes.
 func (a *Accept) Apply(ctx context.Context, p *plan.Plan, audit bool) (o loop.Outcome) {
@@ -54,7 +59,10 @@ func (a *Accept) Apply(ctx context.Context, p *plan.Plan, audit bool) (o loop.Ou
 		o.RepairedIf(did.Changed && err == nil && same, "forward")
 	}
 	a.written = n
-	if !a.tried.Swap(true) {
+	if failed != nil {
+		a.failures++
+	}
+	if (failed == nil || a.failures >= patience) && !a.tried.Swap(true) {
 		o.Then = []loop.Part{&a.firewall.Table, &a.firewall.Chains}
 	}
 	if failed == nil {
