@@ -264,6 +264,7 @@ var knownDifferences = []difference{
 	{"rules:added-later nat:partner-snat-late-in-nftables", "egress to the partner", "k3snet masquerades at priority 110, and flannel at 100"},
 	{"forward:nftables-allows-flannels-links", "", "the tunnel has another name; the takeover check names the rule"},
 	{"rules:added-later nat:partner-exempt-last", "egress to the partner", "k3snet masquerades after all of iptables' POSTROUTING"},
+	{"pods:network-holds-services address:service-on-a-link", "node to Service", "the source, a ClusterIP, passes for a pod's"},
 	{"forward:all-rejected-last", "", "k3snet's accept goes above a catch-all that ends the chain, where flannel carries nothing"},
 	{"pods:network-holds-nodes", "", "a cluster CIDR that holds a node's or the API's address is refused"},
 }
