@@ -69,7 +69,7 @@ func (c *Config) groups() []group {
 			{"node.publicIPv6", "public-ipv6", perNode, address(&n.PublicIPv6, publicAddress(false, "node.publicIP (--public-ip)")),
 				"the IPv6 address that peers send to"},
 			{"node.masqueradeAddresses", "masquerade-address", perNode, commas(list(&n.MasqueradeAddresses, "IP", sourceAddress)),
-				"what pods leave the cluster with, one per family, if not the route's source"},
+				"what pods leave the cluster with, one per family, if not the host's choice"},
 			{"node.podCIDRs", "pod-cidr", perNode, prefixes(&n.PodCIDRs, podRange), "pod ranges, where the cluster allocates none"},
 			{"node.takeover", "takeover", perNode, boolean(&n.Takeover), "adopt what a stopped flannel left on the node"},
 		}},

@@ -38,11 +38,12 @@ func (h *Host) sendsPast(uplink Link, public bool) bool {
 	return uplink.Loopback || uplink.Dummy || uplink.Ethernet && (public || slices.ContainsFunc(h.ToNodes, byOtherLink))
 }
 
-// exits leaves out a link whose own address is the preferred source, as with DHCP.
+// exits leaves out a link that has the preferred source itself. The kernel's choice
+// works there, and partners may know the cluster by it.
 func (h *Host) exits(f inet.Family) (exits []ruleset.Exit) {
 	for _, route := range h.ToOutside {
 		link := h.Link(route.Link)
-		prefers := route.Source.IsValid() && inet.FamilyOf(route.Source) == f && route.Source != inet.First(link.Addresses, f).Addr()
+		prefers := route.Source.IsValid() && inet.FamilyOf(route.Source) == f && !link.has(route.Source)
 		if !prefers || slices.ContainsFunc(exits, func(e ruleset.Exit) bool { return e.Link == link.Name }) {
 			continue
 		}

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"k3snet.io/k3snet/daemon/internal/plan/ruleset"
+	"k3snet.io/k3snet/internal/inet"
 )
 
 func TestNamedUplinkConfinesVXLANUnlessTheHostMeansOtherwise(t *testing.T) {
@@ -39,6 +40,18 @@ func TestVPNsOwnTableMakesNoPeerDirect(t *testing.T) {
 		n := mustMake(t, link(1, "100.64.0.1/32", "100.64.0.2/32"), published(t, link(2, "100.64.0.2/32", "100.64.0.1/32")))
 		if got := n.Peers[0].Hops[0].Path; got != want {
 			t.Errorf("by a rule: %t; path %s", byRule, got)
+		}
+	}
+}
+
+func TestRouteSourceCountsOnlyIfItsLinkLacksIt(t *testing.T) {
+	link := Link{Index: 2, Name: "eth0", Addresses: []netip.Prefix{
+		netip.MustParsePrefix("192.168.1.1/24"), netip.MustParsePrefix("192.168.1.100/32"),
+	}}
+	for source, want := range map[string]int{"192.168.1.1": 0, "192.168.1.100": 0, "203.0.113.1": 1} {
+		h := Host{Links: []Link{link}, ToOutside: []HostRoute{{Link: link.Index, Source: netip.MustParseAddr(source)}}}
+		if got := h.exits(inet.IPv4); len(got) != want {
+			t.Errorf("with the source %s the exits are %v, want %d", source, got, want)
 		}
 	}
 }
