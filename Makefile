@@ -4,6 +4,8 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unkn
 export CGO_ENABLED := 0
 export GOFLAGS := $(GOFLAGS) -buildvcs=false -trimpath
 export PATH := $(PATH):$(CURDIR)/.tools/bin:/usr/sbin:/sbin
+# The linter's cache holds absolute paths. Shared, it would hand one checkout the findings of another, past every exclusion.
+export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache
 LDFLAGS := -s -w -X main.version=$(VERSION)
 
 .PHONY: build demo test bench lint clean
