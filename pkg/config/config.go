@@ -44,6 +44,14 @@ type Config struct {
 	FastPath       bool
 	BigTCP         bool
 
+	// NetworkPolicy enforces NetworkPolicies and ClusterNetworkPolicies.
+	NetworkPolicy bool
+	// NetworkPolicyAudit reports what they would drop, and drops nothing.
+	NetworkPolicyAudit bool
+	// NetworkPolicyRouters are the namespaces whose pods may send from other
+	// addresses than their own.
+	NetworkPolicyRouters []string
+
 	// AnnotationPrefix starts the keys of flannel's annotations. It ends in
 	// "/" or "-".
 	AnnotationPrefix      string

@@ -49,7 +49,7 @@ var common = []string{
 	"mode", "backend", "clusterCIDRs", "bridge", "hairpinMode", "mtu", "fastPath",
 	"node.name", "node.kubeconfig", "node.nodesFile", "node.interfaces", "node.interfaceRegexps", "node.interfaceCanReach",
 	"node.publicIP", "node.podCIDRs", "node.takeover",
-	"masquerade.nonMasqueradeCIDRs", "firewall.mode", "cni.binDir", "cni.confDir", "verbosity",
+	"masquerade.nonMasqueradeCIDRs", "firewall.mode", "networkPolicy", "cni.binDir", "cni.confDir", "verbosity",
 }
 
 func (o option) mark() string {

@@ -111,6 +111,13 @@ func (c *Config) groups() []group {
 				"where host ports answer: primary, all, CIDRs"},
 			{"hostPortLoopback", "host-port-loopback", clusterWide, boolean(&c.HostPorts.Loopback), "host ports also answer on 127.0.0.1"},
 		}},
+		{"Network policy", []option{
+			{"networkPolicy", "network-policy", clusterWide, boolean(&c.NetworkPolicy), "enforce NetworkPolicy and ClusterNetworkPolicy"},
+			{"networkPolicyAudit", "network-policy-audit", clusterWide, boolean(&c.NetworkPolicyAudit),
+				"report what would be dropped, and drop nothing"},
+			{"networkPolicyRouters", "network-policy-routers", clusterWide, commas(list(&c.NetworkPolicyRouters, "NAMESPACE", namespace)),
+				"whose pods may send from other addresses than their own"},
+		}},
 		{"Files and Node objects", []option{
 			{"cni.binDir", "cni-bin-dir", perNode, text(&c.CNI.BinDir, "DIR", path), "where the plugin goes"},
 			{"cni.confDir", "cni-conf-dir", perNode, text(&c.CNI.ConfDir, "DIR", path), "where the conflist goes"},

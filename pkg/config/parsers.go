@@ -119,6 +119,7 @@ func spelledOut(re *syntax.Regexp) int {
 var (
 	bridgePattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,14}$`)
 	otherDevices  = regexp.MustCompile(`^(lo|k3snet6?(\..*|-wg))$`)
+	dnsLabel      = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`)
 	// A mistyped address must not pass for the name of an interface.
 	addressLike   = regexp.MustCompile(`^[0-9.]+$|:|/`)
 	prefixPattern = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)+/([A-Za-z0-9][A-Za-z0-9._-]*)?$`)
@@ -130,6 +131,13 @@ func bridgeName(s string) (string, error) {
 	}
 	if otherDevices.MatchString(s) {
 		return "", fmt.Errorf("%q is the name of another device; choose one such as cni0", s)
+	}
+	return s, nil
+}
+
+func namespace(s string) (string, error) {
+	if !dnsLabel.MatchString(s) {
+		return "", fmt.Errorf("%q is not the name of a namespace: 1 to 63 lower-case letters, digits and inner '-'", document.Shorten(s))
 	}
 	return s, nil
 }

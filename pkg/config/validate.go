@@ -81,6 +81,10 @@ func (c *Config) contradictions() (problems []problem) {
 		"%s and %s are both given; nodes come from one of them")
 	check(n.NodesFile != "" && n.APIURL != "", keys{"node.nodesFile", "node.apiURL"},
 		"%s and %s are both given; nodes come from one of them")
+	check(c.NetworkPolicy && n.NodesFile != "", keys{"networkPolicy", "node.nodesFile"},
+		"%s reads the Kubernetes API, which is not used with %s; drop one of them")
+	check(c.NetworkPolicyAudit && !c.NetworkPolicy, keys{"networkPolicyAudit", "networkPolicy"}, "%s needs %s")
+	check(len(c.NetworkPolicyRouters) > 0 && !c.NetworkPolicy, keys{"networkPolicyRouters", "networkPolicy"}, "%s needs %s")
 	check(c.Mode == ModeCustom && c.CNI.ConfFile != "", keys{"mode", "cni.confFile"},
 		"%s is custom, which installs no conflist, but %s names one")
 	check(c.UnderlayMTU != 0 && c.MTU > c.UnderlayMTU, keys{"mtu", "underlayMTU"}, "%s is larger than %s")
