@@ -6,7 +6,7 @@
 set -u
 cd "$(dirname "$0")/.." || exit
 PATH=$PATH:$PWD/.tools/bin:/usr/sbin:/sbin
-debs='' condas='' kernel='' image='' promtool='' old_iptables='' status=0
+debs='' condas='' kernel='' image='' promtool='' old_iptables='' crd='' status=0
 
 have() { command -v "$1" >/dev/null || [ -e "$1" ]; }
 # deb and conda take a program or an absolute path, and the package that has it.
@@ -73,6 +73,9 @@ for group; do
 		deb /usr/share/keyrings/debian-archive-keyring.gpg debian-archive-keyring
 		[ -d .tools/iptables-1.8.7 ] || old_iptables=yes
 		;;
+	policy)
+		[ -s .tools/clusternetworkpolicies.yaml ] || crd=yes
+		;;
 	race)
 		deb gcc gcc
 		deb /usr/include/stdlib.h libc6-dev
@@ -135,6 +138,14 @@ unpack_old_iptables() (
 	rm -r apt sources.list ./*.deb && mv ../iptables.new ../iptables-1.8.7
 )
 
+# The conformance suite's go.mod names the version, and its go.sum vouches for it.
+copy_crd() (
+	module=sigs.k8s.io/network-policy-api
+	quietly go -C e2e/conformance/suite mod download $module || exit
+	dir=$(go -C e2e/conformance/suite list -m -f '{{.Dir}}' $module)
+	mkdir -p .tools && cat "$dir"/config/crd/experimental/*_clusternetworkpolicies.yaml >.tools/clusternetworkpolicies.yaml
+)
+
 if [ -n "$debs$kernel$promtool$old_iptables" ] && have apt-get; then
 	apt_get update
 fi
@@ -154,6 +165,9 @@ fi
 if [ -n "$old_iptables" ]; then
 	echo "Unpacking Debian 11's iptables into .tools/iptables-1.8.7"
 	{ have apt-get && unpack_old_iptables; } || lack "Debian 11's iptables"
+fi
+if [ -n "$crd" ]; then
+	copy_crd || lack "the CRD of ClusterNetworkPolicy"
 fi
 if [ -n "$image" ]; then
 	make -s debs || lack "Debian's packages for the image"

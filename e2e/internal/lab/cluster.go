@@ -59,7 +59,7 @@ func NewCluster(t T, o ClusterOptions) *Cluster {
 	common := []string{"--kubeconfig=" + c.kubeconfig, "--leader-elect=false", "--secure-port=0"}
 	l.API.Start(Cmd{Args: append([]string{"kube-scheduler"}, common...)})
 	l.API.Start(Cmd{Args: append([]string{"kube-controller-manager",
-		"--controllers=daemonset,deployment,replicaset,endpointslice,garbagecollector,namespace,nodelifecycle," +
+		"--controllers=daemonset,deployment,replicaset,statefulset,endpointslice,garbagecollector,namespace,nodelifecycle," +
 			"serviceaccount,serviceaccount-token,root-ca-cert-publisher",
 		"--root-ca-file=" + l.API.CertFile, "--service-account-private-key-file=" + l.API.KeyFile,
 		"--flex-volume-plugin-dir=" + filepath.Join(l.Dir, "flex"),
