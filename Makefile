@@ -8,7 +8,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin:/usr/sbin:/sbin
 export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache
 LDFLAGS := -s -w -X main.version=$(VERSION)
 
-.PHONY: build demo test bench lint clean
+.PHONY: build demo test conformance bench lint clean
 
 # bin/k3snet and bin/k3snet-daemon.
 build:
@@ -23,6 +23,13 @@ demo: build
 # Every test. RUN=pattern picks some; RACE=1 adds the race detector.
 test: build
 	@scripts/test.sh
+
+# The upstream tests of ClusterNetworkPolicy, on a real cluster. RUN=pattern picks some.
+conformance: build
+	@scripts/tools.sh lab kubernetes cluster policy
+	@go build -ldflags '-s -w' -o bin/conformance/ ./e2e/conformance/...
+	@go -C e2e/conformance/suite test -c -vet=off -o '$(CURDIR)/bin/conformance/suite'
+	@K3SNET_BIN='$(CURDIR)/bin' scripts/as-root.sh bin/conformance/conformance -run '$(RUN)'
 
 # k3snet, flannel and the limit, side by side. ONLY=pods,packets picks sections;
 # CHART=file.svg draws a chart; QUICK=1 only tries the benchmark itself.
