@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"k3snet.io/k3snet/daemon/internal/kube"
+	"k3snet.io/k3snet/daemon/internal/kube/watch"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/pkg/config"
 )
@@ -28,9 +29,9 @@ func Load(ctx context.Context, client *kube.Client, cfg *config.Config, self str
 
 // NewAPI returns a source that fills store with the cluster's Nodes. self names
 // this node; prefix starts flannel's annotations.
-func NewAPI(client *kube.Client, store *Store, self, prefix string) *Watcher[*plan.Node] {
+func NewAPI(client *kube.Client, store *Store, self, prefix string) *watch.Watcher[*plan.Node] {
 	d := &decoder{self: self, prefix: prefix}
-	decode := func(encoded message) (*plan.Node, error) {
+	decode := func(encoded watch.Message) (*plan.Node, error) {
 		digest, err := d.scan(encoded)
 		if err != nil {
 			return nil, err
@@ -40,7 +41,8 @@ func NewAPI(client *kube.Client, store *Store, self, prefix string) *Watcher[*pl
 		}
 		return d.build(digest), nil
 	}
-	return &Watcher[*plan.Node]{client: client, kind: "Nodes", path: kube.NodesPath, sample: self, decode: decode, store: store}
+	nodes := watch.Resource{Kind: "Nodes", Path: kube.NodesPath, Sample: watch.Named(kube.NodesPath, self)}
+	return watch.New(client, nodes, decode, store)
 }
 
 // OwnName returns this node's name: the configured one, else that of the node

@@ -1,7 +1,6 @@
 package cluster
 
 import (
-	"bytes"
 	"maps"
 	"net/netip"
 	"strings"
@@ -12,7 +11,6 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
 
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/internal/inet"
@@ -102,22 +100,6 @@ func TestOnlyUsedFieldsCountAsAChange(t *testing.T) {
 		c.change(o)
 		if after, _ := d.scan(encode(t, o)); (after != before) != c.counts {
 			t.Errorf("counts as a change: %t, want %t:\n%s", after != before, c.counts, cmp.Diff(object1(), o))
-		}
-	}
-}
-
-func TestListThatIsCutShortIsRefused(t *testing.T) {
-	second := object1()
-	second.Name = "n2"
-	list := &corev1.NodeList{ListMeta: metav1.ListMeta{ResourceVersion: "9"}, Items: []corev1.Node{*object1(), *second}}
-	raw := encode(t, list)
-	whole := append([]byte(envelopeMagic), encode(t, &runtime.Unknown{TypeMeta: runtime.TypeMeta{Kind: "NodeList"}, Raw: raw})...)
-	api := NewAPI(nil, NewStore(func() {}), "n1", prefix)
-	end := bytes.Index(whole, raw) + len(raw)
-	for size := range end + 1 {
-		nodes, version, err := api.readList(bytes.NewReader(whole[:size]))
-		if (err == nil) != (size == end) || err == nil && (len(nodes) != 2 || version != "9") {
-			t.Fatalf("%d of %d bytes gave %d Nodes at version %q: %v", size, end, len(nodes), version, err)
 		}
 	}
 }

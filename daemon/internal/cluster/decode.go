@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"k3snet.io/k3snet/daemon/internal/kube/watch"
 	"k3snet.io/k3snet/daemon/internal/plan"
 )
 
@@ -13,8 +14,6 @@ import (
 // update. Walking its protobuf form and stepping over what we do not use costs
 // a small part of decoding it. Field numbers in k8s.io/api never change.
 const (
-	nodeSpec, nodeStatus = 2, 3
-
 	specPodCIDR, specPodCIDRs         = 1, 7
 	statusConditions, statusAddresses = 4, 5
 	conditionStatus, conditionReason  = 2, 5
@@ -26,9 +25,9 @@ const maxAddresses = 32
 // rawNode holds the parts of an encoded Node that we use. It points into the
 // encoding and is reused, so an update that changes none allocates nothing.
 type rawNode struct {
-	name, uid, created, podCIDR, condition   message
+	name, uid, created, podCIDR, condition   watch.Message
 	deleting                                 bool
-	labels, annotations, podCIDRs, addresses []message
+	labels, annotations, podCIDRs, addresses []watch.Message
 }
 
 type decoder struct {
@@ -39,39 +38,39 @@ type decoder struct {
 }
 
 // scan picks the used parts out of an encoded Node and returns their digest.
-func (d *decoder) scan(node message) (uint64, error) {
+func (d *decoder) scan(node watch.Message) (uint64, error) {
 	r := &d.raw
 	*r = rawNode{labels: r.labels[:0], annotations: r.annotations[:0], podCIDRs: r.podCIDRs[:0], addresses: r.addresses[:0]}
-	if !node.valid() {
-		return 0, errMalformed
+	if !node.Valid() {
+		return 0, watch.ErrMalformed
 	}
 	d.hash.Reset()
-	keep := func(m message) message {
+	keep := func(m watch.Message) watch.Message {
 		_, _ = d.hash.Write(m)
 		_ = d.hash.WriteByte(0)
 		return m
 	}
-	for num, value := range node.field(objectMetadata).fields() {
+	for num, value := range node.Field(watch.ObjectMetadata).Fields() {
 		switch num {
-		case metaName:
+		case watch.MetaName:
 			r.name = value
-		case metaUID:
+		case watch.MetaUID:
 			r.uid = keep(value)
-		case metaCreated:
+		case watch.MetaCreated:
 			r.created = value
-		case metaDeleted:
+		case watch.MetaDeleted:
 			r.deleting = keep(value) != nil
-		case metaLabels:
-			if string(r.name) == d.self && bytes.HasPrefix(value.field(1), []byte(ourPrefix)) {
+		case watch.MetaLabels:
+			if string(r.name) == d.self && bytes.HasPrefix(value.Field(1), []byte(ourPrefix)) {
 				r.labels = append(r.labels, keep(value))
 			}
-		case metaAnnotations:
-			if key := value.field(1); bytes.HasPrefix(key, []byte(ourPrefix)) || bytes.HasPrefix(key, []byte(d.prefix)) {
+		case watch.MetaAnnotations:
+			if key := value.Field(1); bytes.HasPrefix(key, []byte(ourPrefix)) || bytes.HasPrefix(key, []byte(d.prefix)) {
 				r.annotations = append(r.annotations, keep(value))
 			}
 		}
 	}
-	for num, value := range node.field(nodeSpec).fields() {
+	for num, value := range node.Field(watch.ObjectSpec).Fields() {
 		switch num {
 		case specPodCIDR:
 			r.podCIDR = keep(value)
@@ -79,14 +78,14 @@ func (d *decoder) scan(node message) (uint64, error) {
 			r.podCIDRs = append(r.podCIDRs, keep(value))
 		}
 	}
-	for num, value := range node.field(nodeStatus).fields() {
+	for num, value := range node.Field(watch.ObjectStatus).Fields() {
 		switch {
 		case num == statusAddresses:
 			r.addresses = append(r.addresses, keep(value))
-		case num == statusConditions && string(r.name) == d.self && string(value.field(1)) == networkUnavailable:
+		case num == statusConditions && string(r.name) == d.self && string(value.Field(1)) == networkUnavailable:
 			r.condition = value
-			keep(value.field(conditionStatus))
-			keep(value.field(conditionReason))
+			keep(value.Field(conditionStatus))
+			keep(value.Field(conditionReason))
 		}
 	}
 	return d.hash.Sum64(), nil
@@ -95,7 +94,7 @@ func (d *decoder) scan(node message) (uint64, error) {
 // build turns the last scan into a Node.
 func (d *decoder) build(digest uint64) *plan.Node {
 	r := &d.raw
-	n := &plan.Node{Name: string(r.name), UID: string(r.uid), Created: r.created.varint(1), Deleting: r.deleting, Digest: digest}
+	n := &plan.Node{Name: string(r.name), UID: string(r.uid), Created: r.created.Varint(1), Deleting: r.deleting, Digest: digest}
 	if len(r.podCIDRs) == 0 && len(r.podCIDR) > 0 {
 		r.podCIDRs = append(r.podCIDRs, r.podCIDR)
 	}
@@ -108,14 +107,14 @@ func (d *decoder) build(digest uint64) *plan.Node {
 	}
 	for _, entry := range r.addresses {
 		list := &n.Internal
-		switch string(entry.field(1)) {
+		switch string(entry.Field(1)) {
 		case "InternalIP":
 		case "ExternalIP":
 			list = &n.External
 		default:
 			continue
 		}
-		a, err := netip.ParseAddr(string(entry.field(2)))
+		a, err := netip.ParseAddr(string(entry.Field(2)))
 		if err == nil && usable(a) && len(*list) < maxAddresses && !slices.Contains(*list, a) {
 			*list = append(*list, a)
 		}
@@ -130,20 +129,20 @@ func (d *decoder) build(digest uint64) *plan.Node {
 		n.Own = &plan.Own{
 			Annotations: annotations,
 			Labels:      stringMap(r.labels),
-			Unavailable: string(r.condition.field(conditionStatus)),
-			Reason:      string(r.condition.field(conditionReason)),
+			Unavailable: string(r.condition.Field(conditionStatus)),
+			Reason:      string(r.condition.Field(conditionReason)),
 		}
 		readOperator(n.Own, d.prefix)
 	}
 	return n
 }
 
-func stringMap(entries []message) map[string]string {
+func stringMap(entries []watch.Message) map[string]string {
 	m := make(map[string]string, len(entries))
 	for _, e := range entries {
-		value := e.field(2)
+		value := e.Field(2)
 		// One byte past the limit is enough to refuse it.
-		m[string(e.field(1))] = string(value[:min(len(value), maxAnnotation+1)])
+		m[string(e.Field(1))] = string(value[:min(len(value), maxAnnotation+1)])
 	}
 	return m
 }

@@ -74,7 +74,7 @@ func (f *File) load(ctx context.Context, read func(path string) ([]nodesfile.Ent
 	for i, e := range entries {
 		nodes[i] = f.node(e)
 	}
-	f.store.replace(nodes)
+	f.store.Replace(nodes)
 	return nil
 }
 
@@ -107,7 +107,7 @@ func (f *File) Follow(ctx context.Context) {
 		// Half a file can be valid, so wait until it has stopped changing.
 		now := f.stamp()
 		if now != f.loaded && now == last {
-			f.store.setErr(f.load(ctx, nodesfile.ReadRegular), false)
+			f.store.SetErr(f.load(ctx, nodesfile.ReadRegular), false)
 		}
 		last = now
 	}

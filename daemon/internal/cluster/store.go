@@ -104,8 +104,8 @@ func (s *Store) unshare() {
 	}
 }
 
-// replace takes over a complete list, in any order.
-func (s *Store) replace(nodes []*plan.Node) {
+// Replace takes over a complete list, in any order.
+func (s *Store) Replace(nodes []*plan.Node) {
 	slices.SortFunc(nodes, func(a, b *plan.Node) int { return strings.Compare(a.Name, b.Name) })
 	s.update(func() bool {
 		for i, n := range nodes {
@@ -121,7 +121,8 @@ func (s *Store) replace(nodes []*plan.Node) {
 	})
 }
 
-func (s *Store) put(n *plan.Node) {
+// Put adds or changes a Node.
+func (s *Store) Put(n *plan.Node) {
 	s.update(func() bool {
 		i, found := s.view.search(n.Name)
 		n = s.admit(n)
@@ -138,7 +139,8 @@ func (s *Store) put(n *plan.Node) {
 	})
 }
 
-func (s *Store) remove(name string) {
+// Remove forgets a Node.
+func (s *Store) Remove(_, name string) {
 	s.update(func() bool {
 		i, found := s.view.search(name)
 		if found {
@@ -149,7 +151,8 @@ func (s *Store) remove(name string) {
 	})
 }
 
-func (s *Store) setErr(err error, refused bool) {
+// SetErr sets the View's Err and Refused.
+func (s *Store) SetErr(err error, refused bool) {
 	s.update(func() bool {
 		// Every attempt makes a new error, which is news only if it reads differently.
 		news := fmt.Sprint(err) != fmt.Sprint(s.view.Err) || refused != s.view.Refused

@@ -1,12 +1,12 @@
 package cluster
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"slices"
@@ -29,7 +29,7 @@ func TestViewsChangeOnlyWhereNodesDo(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	calls := 0
 	store := NewStore(func() { calls++ })
-	store.replace(nil)
+	store.Replace(nil)
 	uids := map[string]string{}
 	for step := range 3000 {
 		before, callsBefore := store.View(), calls
@@ -39,17 +39,17 @@ func TestViewsChangeOnlyWhereNodesDo(t *testing.T) {
 		switch random.IntN(3) {
 		case 0:
 			uids[name] = uid
-			store.put(&plan.Node{Name: name, UID: uid})
+			store.Put(&plan.Node{Name: name, UID: uid})
 		case 1:
 			delete(uids, name)
-			store.remove(name)
+			store.Remove("", name)
 		case 2:
 			uids[name] = uid
 			var all []*plan.Node
 			for name, uid := range uids {
 				all = append(all, &plan.Node{Name: name, UID: uid})
 			}
-			store.replace(all)
+			store.Replace(all)
 		}
 		after, changed := store.View(), uids[name] != oldUID
 		if !slices.Equal(before.Nodes, held) {
@@ -72,11 +72,11 @@ func TestViewsChangeOnlyWhereNodesDo(t *testing.T) {
 
 func TestChangesBetweenViewsCopyOnce(t *testing.T) {
 	store := NewStore(func() {})
-	store.replace([]*plan.Node{{Name: "a"}, {Name: "b"}})
+	store.Replace([]*plan.Node{{Name: "a"}, {Name: "b"}})
 	store.View()
-	store.put(&plan.Node{Name: "a", UID: "1"})
+	store.Put(&plan.Node{Name: "a", UID: "1"})
 	copied := store.view.Nodes
-	store.put(&plan.Node{Name: "b", UID: "1"})
+	store.Put(&plan.Node{Name: "b", UID: "1"})
 	if !sameSlice(copied, store.View().Nodes) {
 		t.Error("the Nodes were copied although nobody held them")
 	}
@@ -84,15 +84,18 @@ func TestChangesBetweenViewsCopyOnce(t *testing.T) {
 
 func TestRelistKeepsUnchangedNodes(t *testing.T) {
 	store := NewStore(func() {})
-	api := NewAPI(nil, store, "n1", prefix)
 	list := &corev1.NodeList{ListMeta: metav1.ListMeta{ResourceVersion: "9"}, Items: []corev1.Node{*object1(), *object1()}}
 	list.Items[1].Name = "n2"
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = w.Write(append([]byte(kube.ProtobufMagic), encode(t, &runtime.Unknown{Raw: encode(t, list)})...))
+	}))
+	defer server.Close()
+	t.Setenv("KUBERNETES_SERVICE_HOST", "")
+	client, err := kube.Connect("", server.URL)
+	must(t, err)
+	api := NewAPI(client, store, "n1", prefix)
 	relist := func() View {
-		nodes, _, err := api.readList(bytes.NewReader(append([]byte(envelopeMagic), encode(t, &runtime.Unknown{Raw: encode(t, list)})...)))
-		if err != nil {
-			t.Fatal(err)
-		}
-		store.replace(nodes)
+		must(t, api.Load(t.Context()))
 		return store.View()
 	}
 	first := relist()
@@ -106,26 +109,22 @@ func TestRelistKeepsUnchangedNodes(t *testing.T) {
 	}
 }
 
-func TestOnlyALastingRefusalCounts(t *testing.T) {
+func TestOnlyANewErrorIsAChange(t *testing.T) {
 	calls := 0
 	store := NewStore(func() { calls++ })
-	api := NewAPI(nil, store, "n1", prefix)
-	refusal := &kube.Error{Code: http.StatusForbidden}
-	check := func(when string, err error, refused bool) {
-		t.Helper()
-		calls = 0
-		api.report(err)
-		if v := store.View(); !errors.Is(v.Err, err) || v.Refused != refused || calls != 1 {
-			t.Errorf("%s: error %v, refused %t, %d calls", when, v.Err, v.Refused, calls)
+	store.Replace(nil)
+	for i, refused := range []bool{false, true} {
+		store.SetErr(errors.New("no"), refused)
+		store.SetErr(errors.New("no"), refused)
+		if v := store.View(); v.Err == nil || v.Refused != refused || calls != i+2 {
+			t.Errorf("%+v after %d calls", v, calls)
 		}
 	}
-	check("before the first list", refusal, true)
-	api.listed = true
-	check("watching", nil, false)
-	check("at first", refusal, false)
-	api.refusedSince = api.refusedSince.Add(-refusalGrace)
-	check("later", refusal, true)
-	check("in an outage", errors.New("no route to host"), false)
+	store.SetErr(nil, false)
+	store.Replace(nil)
+	if v := store.View(); v.Err != nil || calls != 4 {
+		t.Errorf("%+v after %d calls", v, calls)
+	}
 }
 
 const twoNodes = "nodes:\n- {name: b, addresses: [192.0.2.2]}\n- {name: a, addresses: [192.0.2.1], podCIDRs: [10.42.1.0/24]}\n"

@@ -1,4 +1,5 @@
-package cluster
+// Package watch lists and watches a resource of the API, one object at a time.
+package watch
 
 import (
 	"context"
@@ -9,15 +10,14 @@ import (
 	"net/http"
 	"net/url"
 	"strconv"
+	"strings"
 	"time"
-
-	"google.golang.org/protobuf/encoding/protowire"
 
 	"k3snet.io/k3snet/daemon/internal/kube"
 )
 
 const (
-	listTimeout = 5 * time.Minute
+	listTimeout, getTimeout = 5 * time.Minute, 30 * time.Second
 	// maxRetry keeps reconnection after an outage under five seconds.
 	maxRetry     = 2 * time.Second
 	maxListRetry = 30 * time.Second
@@ -34,19 +34,61 @@ const (
 // errResume means that the watch cannot go on from our version.
 var errResume = errors.New("the watch cannot be resumed")
 
+// ErrMalformed means that an answer cannot be read.
+var ErrMalformed = errors.New("the API server sent a malformed answer")
+
+// Resource says which objects to follow.
+type Resource struct {
+	// Kind is the plural, for messages.
+	Kind, Path string
+	// Fields is a field selector, or empty.
+	Fields string
+	// Sample is the path of a list that costs little. See Named.
+	Sample string
+	// JSON is for custom resources, which have no protobuf form.
+	JSON bool
+	// Latest refuses a first list from a cache that lags.
+	Latest bool
+	// Optional makes Follow return when the API does not serve the resource.
+	Optional bool
+}
+
+// Named returns the path of a list of at most one object. If the objects have
+// namespaces the collection must be that of one, or the server searches them all.
+func Named(collection, name string) string {
+	return collection + "?fieldSelector=" + url.QueryEscape("metadata.name="+name)
+}
+
+// Store is told what a Watcher sees.
+type Store[T any] interface {
+	// Replace takes over a complete list, in any order.
+	Replace([]T)
+	Put(T)
+	Remove(namespace, name string)
+	// SetErr says why the objects may be out of date, or with nil that they are current.
+	// refused is about credentials or rights, and not the brief refusal of a server that is restarting.
+	SetErr(err error, refused bool)
+}
+
+// A format is an encoding of lists and watches.
+type format struct {
+	mediaType string
+	// list hands on each item. It fails if the list is cut short.
+	list func(body io.Reader, each func(Message) error) (version string, err error)
+	// events returns a function that reads the next event, which is valid until the next call.
+	events func(body io.Reader) func() (event, error)
+}
+
+// An event's object is a Status, in the form of a whole answer, if its kind is ERROR.
+type event struct{ kind, object, namespace, name, version Message }
+
 // Watcher lists and watches one resource of the API, whose objects it keeps as T.
 type Watcher[T any] struct {
-	client     *kube.Client
-	kind, path string
-	// sample is the name of one object, for a list that costs little.
-	sample string
-	decode func(message) (T, error)
-	store  interface {
-		replace([]T)
-		put(T)
-		remove(name string)
-		setErr(err error, refused bool)
-	}
+	client   *kube.Client
+	resource Resource
+	format   format
+	decode   func(Message) (T, error)
+	store    Store[T]
 
 	listed bool
 	// size is the number of objects in the last list.
@@ -58,7 +100,27 @@ type Watcher[T any] struct {
 	refusedSince time.Time
 }
 
-// Follow keeps the store current until ctx ends.
+// New returns a Watcher that fills store. decode must not keep the Message.
+func New[T any](client *kube.Client, r Resource, decode func(Message) (T, error), store Store[T]) *Watcher[T] {
+	return &Watcher[T]{client: client, resource: r, format: r.format(), decode: decode, store: store}
+}
+
+func (r Resource) format() format {
+	if r.JSON {
+		return format{"application/json", jsonList, jsonEvents}
+	}
+	return format{protobufType, protobufList, protobufEvents}
+}
+
+// url returns the path with query and the field selector.
+func (r Resource) url(query url.Values) string {
+	if r.Fields != "" {
+		query.Set("fieldSelector", r.Fields)
+	}
+	return strings.TrimSuffix(r.Path+"?"+query.Encode(), "?")
+}
+
+// Follow keeps the store current until ctx ends, or an optional resource is not found.
 func (w *Watcher[T]) Follow(ctx context.Context) {
 	var delay time.Duration
 	for ctx.Err() == nil {
@@ -76,6 +138,9 @@ func (w *Watcher[T]) Follow(ctx context.Context) {
 			if time.Since(start) > steadyWatch {
 				delay = 0
 			}
+		}
+		if w.resource.Optional && kube.Code(err) == http.StatusNotFound {
+			return
 		}
 
 		lost := errors.Is(err, errResume)
@@ -116,13 +181,13 @@ func (w *Watcher[T]) listLater(least time.Duration) {
 func (w *Watcher[T]) report(err error) {
 	if !kube.Refused(err) {
 		w.refusedSince = time.Time{}
-		w.store.setErr(err, false)
+		w.store.SetErr(err, false)
 		return
 	}
 	if w.refusedSince.IsZero() {
 		w.refusedSince = time.Now()
 	}
-	w.store.setErr(err, !w.listed || time.Since(w.refusedSince) >= refusalGrace)
+	w.store.SetErr(err, !w.listed || time.Since(w.refusedSince) >= refusalGrace)
 }
 
 // checkVersion calls for a list if the server's history has gone back, as after
@@ -131,7 +196,7 @@ func (w *Watcher[T]) checkVersion(ctx context.Context) error {
 	var list struct {
 		Metadata struct{ ResourceVersion string }
 	}
-	if err := w.client.Get(ctx, w.path+"?fieldSelector="+url.QueryEscape("metadata.name="+w.sample), &list); err != nil {
+	if err := w.client.Get(ctx, w.resource.Sample, &list); err != nil {
 		return err
 	}
 	theirs, _ := strconv.ParseUint(list.Metadata.ResourceVersion, 10, 64)
@@ -143,17 +208,18 @@ func (w *Watcher[T]) checkVersion(ctx context.Context) error {
 
 // Load lists the objects once. The store is touched only if all of them arrive.
 func (w *Watcher[T]) Load(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, listTimeout)
-	defer cancel()
 	// Any cached list will do at first. Later ones must not go back in time, and
 	// only one with no version has to come from etcd.
-	path := w.path
-	if !w.listed {
-		path += "?resourceVersion=0"
-	} else if w.version != "" {
-		path += "?resourceVersion=" + url.QueryEscape(w.version)
+	from := w.version
+	if !w.listed && !w.resource.Latest {
+		from = AnyVersion
 	}
-	body, err := w.client.Stream(ctx, path, protobufType)
+	var items []T
+	version, err := List(ctx, w.client, w.resource, from, func(m Message) error {
+		item, err := w.decode(m)
+		items = append(items, item)
+		return err
+	})
 	if kube.LacksVersion(err) {
 		w.version = ""
 		return errors.Join(errResume, err)
@@ -161,61 +227,46 @@ func (w *Watcher[T]) Load(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	defer func() { _ = body.Close() }()
-	items, version, err := w.readList(body)
-	if err != nil {
-		return fmt.Errorf("listing %s: %w", w.kind, err)
-	}
 	w.version, w.listed, w.size = version, true, len(items)
 	w.listLater(relistEvery)
-	w.store.replace(items)
+	w.store.Replace(items)
 	return nil
 }
 
-func (w *Watcher[T]) readList(body io.Reader) (items []T, version string, err error) {
-	s := newStream(body)
-	left, err := s.openEnvelope()
+// AnyVersion asks for a list from the server's cache.
+const AnyVersion = "0"
+
+// List hands on the objects as they are at version from or later, and returns the list's version. An empty from means now.
+func List(ctx context.Context, client *kube.Client, r Resource, from string, each func(Message) error) (version string, err error) {
+	ctx, cancel := context.WithTimeout(ctx, listTimeout)
+	defer cancel()
+	query, f := url.Values{}, r.format()
+	if from != "" {
+		query.Set("resourceVersion", from)
+	}
+	body, err := client.Stream(ctx, r.url(query), f.mediaType)
 	if err != nil {
-		return nil, "", err
+		return "", err
 	}
-	for left > 0 {
-		num, size, err := s.header()
-		if err != nil {
-			return nil, "", err
-		}
-		value, err := s.next(size)
-		if err != nil {
-			return nil, "", err
-		}
-		used := uint64(protowire.SizeTag(num) + protowire.SizeBytes(len(value)))
-		if used > left {
-			return nil, "", errMalformed
-		}
-		left -= used
-		switch num {
-		case listMetadata:
-			version = string(value.field(listVersion))
-		case listItems:
-			item, err := w.decode(value)
-			if err != nil {
-				return nil, "", err
-			}
-			items = append(items, item)
-		}
+	defer func() { _ = body.Close() }()
+	version, err = f.list(body, each)
+	if err == nil && version == "" {
+		err = ErrMalformed
 	}
-	if version == "" {
-		return nil, "", errMalformed
+	if err != nil {
+		return "", fmt.Errorf("listing %s: %w", r.Kind, err)
 	}
-	return items, version, nil
+	return version, nil
 }
 
 func (w *Watcher[T]) watch(ctx context.Context) error {
 	timeout := min(5*time.Minute+rand.N(5*time.Minute), max(time.Until(w.listAt), 0)+time.Second)
 	ctx, cancel := context.WithTimeout(ctx, timeout+30*time.Second)
 	defer cancel()
-	path := fmt.Sprintf("%s?watch=true&allowWatchBookmarks=true&timeoutSeconds=%d&resourceVersion=%s",
-		w.path, int(timeout.Seconds()), url.QueryEscape(w.version))
-	body, err := w.client.Stream(ctx, path, protobufType)
+	body, err := w.client.Stream(ctx, w.resource.url(url.Values{
+		"watch": {"true"}, "allowWatchBookmarks": {"true"}, "resourceVersion": {w.version},
+		"timeoutSeconds": {strconv.Itoa(int(timeout.Seconds()))},
+	}), w.format.mediaType)
 	if kube.LacksVersion(err) {
 		return errResume
 	}
@@ -224,12 +275,12 @@ func (w *Watcher[T]) watch(ctx context.Context) error {
 	}
 	defer func() { _ = body.Close() }()
 	w.report(nil)
-	for s := newStream(body); ; {
-		event, err := s.event()
+	for next := w.format.events(body); ; {
+		e, err := next()
 		switch {
 		case err == nil:
-			err = w.handle(event)
-		case !errors.Is(err, errMalformed):
+			err = w.handle(e)
+		case !errors.Is(err, ErrMalformed):
 			// The watch has ended. If the server is gone, the next attempt says so.
 			return nil
 		}
@@ -242,25 +293,19 @@ func (w *Watcher[T]) watch(ctx context.Context) error {
 	}
 }
 
-func (w *Watcher[T]) handle(event message) error {
-	envelope := event.field(eventObject).field(eventRaw)
-	if len(envelope) < len(envelopeMagic) {
-		return errMalformed
-	}
-	object := envelope[len(envelopeMagic):].field(envelopeObject)
-	metadata := object.field(objectMetadata)
-	switch string(event.field(eventType)) {
+func (w *Watcher[T]) handle(e event) error {
+	switch string(e.kind) {
 	case "ERROR":
-		return kube.ParseStatus(envelope)
+		return kube.ParseStatus(e.object)
 	case "ADDED", "MODIFIED":
-		item, err := w.decode(object)
+		item, err := w.decode(e.object)
 		if err != nil {
 			return err
 		}
-		w.store.put(item)
+		w.store.Put(item)
 	case "DELETED":
-		w.store.remove(string(metadata.field(metaName)))
+		w.store.Remove(string(e.namespace), string(e.name))
 	}
-	w.version = string(metadata.field(metaVersion))
+	w.version = string(e.version)
 	return nil
 }

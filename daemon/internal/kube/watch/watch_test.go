@@ -1,8 +1,10 @@
-package cluster
+package watch
 
 import (
+	"bytes"
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -16,16 +18,34 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 
 	"k3snet.io/k3snet/daemon/internal/kube"
-	"k3snet.io/k3snet/daemon/internal/plan"
 )
+
+// names is a Store.
+type names struct {
+	list    []string
+	err     error
+	refused bool
+}
+
+func (n *names) Replace(list []string)          { *n = names{list: list} }
+func (n *names) Put(string)                     {}
+func (n *names) Remove(_, _ string)             {}
+func (n *names) SetErr(err error, refused bool) { n.err, n.refused = err, refused }
+
+func encode(t *testing.T, m interface{ Marshal() ([]byte, error) }) []byte {
+	data, err := m.Marshal()
+	if err != nil {
+		t.Fatal(err)
+	}
+	return data
+}
 
 // A script is an API server whose lists and watches the test answers one by one.
 // The Watcher rests while a request is open, so the test may look at it then.
 type script struct {
-	*Watcher[*plan.Node]
+	*Watcher[string]
 	t        *testing.T
-	nodes    *Store
-	changes  int
+	nodes    names
 	requests chan *http.Request
 	answers  chan func(http.ResponseWriter)
 }
@@ -51,9 +71,11 @@ func newScript(t *testing.T) *script {
 	t.Cleanup(func() { cancel(); server.Close() })
 	t.Setenv("KUBERNETES_SERVICE_HOST", "")
 	client, err := kube.Connect("", server.URL)
-	must(t, err)
-	s.nodes = NewStore(func() { s.changes++ })
-	s.Watcher = NewAPI(client, s.nodes, "n1", prefix)
+	if err != nil {
+		t.Fatal(err)
+	}
+	name := func(m Message) (string, error) { return string(m.Field(ObjectMetadata).Field(MetaName)), nil }
+	s.Watcher = New(client, Resource{Kind: "Nodes", Path: kube.NodesPath, Sample: Named(kube.NodesPath, "n1")}, name, &s.nodes)
 	go s.Follow(ctx)
 	return s
 }
@@ -124,7 +146,7 @@ func TestBusyServerIsHeardAndHeeded(t *testing.T) {
 	start := time.Now()
 	s.send(http.StatusTooManyRequests, "1", s.wrap(&metav1.Status{Message: "storage is initializing"}))
 	s.want("list 0")
-	if err := fmt.Sprint(s.nodes.View().Err); time.Since(start) < time.Second || err != "storage is initializing (HTTP 429)" {
+	if err := fmt.Sprint(s.nodes.err); time.Since(start) < time.Second || err != "storage is initializing (HTTP 429)" {
 		t.Errorf("the next list came after %v, and the error is %s", time.Since(start), err)
 	}
 }
@@ -148,17 +170,66 @@ func TestRelistFindsWhatARestoreHid(t *testing.T) {
 		wantDue(relistEvery)
 	}
 	wantDue(relistEvery)
-	before := s.changes
 	relist("9", "lost", "n1")
-	if s.changes != before {
-		t.Errorf("a list with nothing new woke the plan %d times", s.changes-before)
-	}
 
 	s.send(http.StatusServiceUnavailable, "", nil)
 	s.want("watch 9")
 	wantDue(relistAfterOutage)
 	relist("100", "n1")
-	if v := s.nodes.View(); len(v.Nodes) != 1 || v.Err != nil {
+	if v := s.nodes; len(v.list) != 1 || v.err != nil {
 		t.Errorf("after the list: %+v", v)
+	}
+}
+
+func TestOnlyALastingRefusalCounts(t *testing.T) {
+	var store names
+	w := New(nil, Resource{}, nil, Store[string](&store))
+	refusal := &kube.Error{Code: http.StatusForbidden}
+	check := func(when string, err error, refused bool) {
+		t.Helper()
+		w.report(err)
+		if !errors.Is(store.err, err) || store.refused != refused {
+			t.Errorf("%s: error %v, refused %t", when, store.err, store.refused)
+		}
+	}
+	check("before the first list", refusal, true)
+	w.listed = true
+	check("watching", nil, false)
+	check("at first", refusal, false)
+	w.refusedSince = w.refusedSince.Add(-refusalGrace)
+	check("later", refusal, true)
+	check("in an outage", errors.New("no route to host"), false)
+}
+
+func TestListThatIsCutShortIsRefused(t *testing.T) {
+	node := corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "n1"}}
+	raw := encode(t, &corev1.NodeList{ListMeta: metav1.ListMeta{ResourceVersion: "9"}, Items: []corev1.Node{node, node}})
+	whole := append([]byte(envelopeMagic), encode(t, &runtime.Unknown{TypeMeta: runtime.TypeMeta{Kind: "NodeList"}, Raw: raw})...)
+	for json, list := range map[bool][]byte{
+		false: whole[:bytes.Index(whole, raw)+len(raw)],
+		true:  []byte(`{"kind": "List", "metadata": {"resourceVersion": "9"}, "items": [{"a": [1]}, {}]}`),
+	} {
+		for size := range len(list) + 1 {
+			items := 0
+			version, err := Resource{JSON: json}.format().list(bytes.NewReader(list[:size]), func(Message) error { items++; return nil })
+			if (err == nil) != (size == len(list)) || err == nil && (items != 2 || version != "9") {
+				t.Fatalf("JSON %t: %d of %d bytes gave %d items at version %q: %v", json, size, len(list), items, version, err)
+			}
+		}
+	}
+}
+
+func TestJSONEventsEndOrAreMalformed(t *testing.T) {
+	const first = `{"type": "DELETED", "object": {"metadata": {"namespace": "a", "name": "b", "resourceVersion": "7"}}}` + "\n"
+	for rest, malformed := range map[string]bool{
+		"": false, `{"type": "ADD`: false, "<html>": true, `{"type": 1}`: true, `{"type": "` + strings.Repeat("x", 2*maxObject): true,
+	} {
+		next := jsonEvents(strings.NewReader(first + rest))
+		if e, err := next(); err != nil || fmt.Sprintf("%s %s/%s %s", e.kind, e.namespace, e.name, e.version) != "DELETED a/b 7" {
+			t.Fatalf("got %s, %v", e, err)
+		}
+		if _, err := next(); err == nil || errors.Is(err, ErrMalformed) != malformed {
+			t.Errorf("%.20q: %v", rest, err)
+		}
 	}
 }
