@@ -1,6 +1,9 @@
 package spec
 
-import "net/netip"
+import (
+	"net/netip"
+	"slices"
+)
 
 // Identity is all that a policy can see of a pod but its addresses. Pods that are alike share one.
 type Identity struct {
@@ -43,6 +46,16 @@ type Scope struct {
 	PodsOf  []string // the Pods of these namespaces, sorted
 	AllPods bool
 	Nodes   bool
+}
+
+// Covers reports whether s has all that want asks for.
+func (s Scope) Covers(want Scope) bool {
+	lacks := func(namespace string) bool {
+		_, found := slices.BinarySearch(s.PodsOf, namespace)
+		return !found
+	}
+	pods := s.AllPods || !want.AllPods && !slices.ContainsFunc(want.PodsOf, lacks)
+	return pods && (s.Local || !want.Local) && (s.Nodes || !want.Nodes)
 }
 
 // PodChange is a Pod's arrival (Old is nil), change or end (New is nil). Old is the pointer that was handed on before.
