@@ -57,18 +57,9 @@ func (s *Source) Run(ctx context.Context) {
 	s.running.Go(func() { s.followClusterPolicies(ctx) })
 	for ctx.Err() == nil {
 		var again <-chan time.Time
-		s.update(func() bool {
-			round := round{linger: s.linger}
-			if reflect.ValueOf(s.want).IsZero() {
-				round.linger = 0
-			}
-			s.adjust(ctx, &round)
-			if round.waiting {
-				again = time.After(s.linger / 20)
-			}
-			s.restate = s.restate || round.stopped
-			return round.stopped
-		})
+		if s.fit(ctx) {
+			again = time.After(s.linger / 20)
+		}
 		select {
 		case <-ctx.Done():
 		case <-s.rescope:
@@ -92,7 +83,20 @@ func (s *Source) Want(scope spec.Scope) {
 	}
 }
 
-// adjust makes the watches fit the wanted Scope.
+// fit starts and stops watches for the wanted Scope, and reports whether some are still to be stopped.
+func (s *Source) fit(ctx context.Context) (waiting bool) {
+	r := round{linger: s.linger}
+	s.update(func() bool {
+		if (spec.Scope{}).Covers(s.want) {
+			r.linger = 0
+		}
+		s.adjust(ctx, &r)
+		s.restate = s.restate || r.stopped
+		return r.stopped
+	})
+	return r.waiting
+}
+
 func (s *Source) adjust(ctx context.Context, r *round) {
 	const namespacesPath = "/api/v1/namespaces"
 	namespaces := watch.Resource{Kind: "Namespaces", Path: namespacesPath, Sample: watch.Named(namespacesPath, "default")}
