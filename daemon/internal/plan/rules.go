@@ -13,7 +13,7 @@ func rules(facts Facts, n *Network, addresses []netip.Addr) *ruleset.Ruleset {
 	in := ruleset.Subject{
 		Config: cfg, PodCIDRs: n.PodCIDRs, Addresses: addresses, Local: n.Offer.Local, Public: n.Offer.Public,
 		WireGuard: n.Offer.Accepts(WireGuard), Encrypted: n.Offer.encrypted(),
-		Direct: n.Offer.Paths[0].Untunnelled() || n.Offer.Accepts(Probed), HostNAT: facts.HostNAT,
+		Direct: n.Offer.Paths[0].Untunnelled() || n.Offer.Accepts(Probed), ByUplink: n.ByUplink, HostNAT: facts.HostNAT,
 	}
 	named := len(cfg.Node.Interfaces)+len(cfg.Node.InterfaceRegexps) > 0
 	for _, f := range inet.Families {

@@ -127,6 +127,9 @@ func connectionHas(key expr.CtKey, bits uint32) Exprs {
 // IsInvalid matches a packet that conntrack cannot place.
 func IsInvalid() Exprs { return connectionHas(expr.CtKeySTATE, expr.CtStateBitINVALID) }
 
+// IsAnswered matches the packets of a connection that has seen both directions.
+func IsAnswered() Exprs { return connection(expr.CtKeySTATE).Is(word(expr.CtStateBitESTABLISHED)...) }
+
 // IsEstablished matches the packets of established and related connections.
 func IsEstablished() Exprs {
 	return connectionHas(expr.CtKeySTATE, expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED)

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"encoding/binary"
 	"fmt"
+	"reflect"
+	"slices"
 	"strings"
 
 	"k3snet.io/k3snet/daemon/internal/plan/ruleset"
@@ -51,6 +53,8 @@ func nftChains(rs *ruleset.Ruleset) (chains []nft.Chain) {
 		for _, r := range rs.Chains[hook] {
 			chain.Rules = append(chain.Rules, nft.NewRule(comment(r), matches(r), actions(r)))
 		}
+		// A rule for either family is there once for each.
+		chain.Rules = slices.CompactFunc(chain.Rules, func(a, b nft.Rule) bool { return reflect.DeepEqual(a, b) })
 		if len(chain.Rules) > 0 {
 			chains = append(chains, chain)
 		}
@@ -58,8 +62,20 @@ func nftChains(rs *ruleset.Ruleset) (chains []nft.Chain) {
 	return chains
 }
 
-// vniField is a whole word, which the kernel loads inline. For three bytes it calls out.
-var vniField = nft.Transport(12, 4).Masked([]byte{0xff, 0xff, 0xff, 0})
+// isVXLAN tells our VXLAN from other packets to its port, with no more tests than the action needs.
+func isVXLAN(r ruleset.Rule) nft.Exprs {
+	// The kernel loads a whole word inline. For the VNI's three bytes it would call out.
+	word, vni := nft.Transport(12, 4), binary.BigEndian.AppendUint32(nil, uint32(r.VNI)<<8)
+	switch r.Action {
+	case ruleset.Pass:
+		return nil // the rules that it skips are about VXLAN alone
+	case ruleset.Untrack:
+		// A tunnel takes no packet whose fourth byte is set.
+	default:
+		word = word.Masked([]byte{0xff, 0xff, 0xff, 0})
+	}
+	return append(nft.Protocol.Is(r.Protocol), word.Is(vni...)...)
+}
 
 // matches renders r's tests for nftables. Every packet meets these rules, so the
 // cheap tests that most packets fail come first.
@@ -71,15 +87,16 @@ func matches(r ruleset.Rule) (out nft.Exprs) {
 	}
 	add(r.Port != 0, nft.DestinationPort.Is(nft.Port(uint16(r.Port))...))
 	add(r.Connection == ruleset.Invalid, nft.IsInvalid())
+	add(r.Connection == ruleset.Answered, nft.IsAnswered())
 	add(r.Connection == ruleset.Established, nft.IsEstablished())
 	add(r.Connection == ruleset.Translated, nft.IsTranslated())
 	add(r.In != "", nft.InLink.Is(nft.LinkName(r.In)...))
 	add(r.Out != "", nft.OutLink.Is(nft.LinkName(r.Out)...))
-	add(true, nft.IsFamily(r.Family))
-	add(r.Protocol != 0, nft.Protocol.Is(r.Protocol))
+	add(!r.EitherFamily, nft.IsFamily(r.Family))
+	add(r.Port != 0, isVXLAN(r))
+	add(r.Port == 0 && r.Protocol != 0, nft.Protocol.Is(r.Protocol))
 	add(r.NotIn != "", nft.InLink.IsNot(nft.LinkName(r.NotIn)...))
 	add(r.NotOut != "", nft.OutLink.IsNot(nft.LinkName(r.NotOut)...))
-	add(r.Port != 0, vniField.Is(binary.BigEndian.AppendUint32(nil, uint32(r.VNI)<<8)...))
 	if r.From.IsValid() {
 		out = append(out, nft.Source(r.Family).In(r.From)...)
 	}
@@ -122,6 +139,7 @@ func actions(r ruleset.Rule) nft.Exprs {
 
 var connectionSpecs = map[ruleset.Connection]string{
 	ruleset.Invalid:     "-m conntrack --ctstate INVALID",
+	ruleset.Answered:    "-m conntrack --ctstate ESTABLISHED",
 	ruleset.Established: "-m conntrack --ctstate ESTABLISHED,RELATED",
 	ruleset.Translated:  "-m conntrack --ctstate DNAT",
 	ruleset.Expected:    "-m conntrack --ctstate ESTABLISHED,RELATED,DNAT,UNTRACKED",

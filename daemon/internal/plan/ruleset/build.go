@@ -28,6 +28,8 @@ type Subject struct {
 	WireGuard, Encrypted bool
 	// Direct is set if the node itself asks for paths with no tunnel.
 	Direct bool
+	// ByUplink is set if any pods are reached with no tunnel, or may be at any time.
+	ByUplink bool
 	// Confined is set for each uplink that outer packets must leave by.
 	Confined [2]bool
 	Exits    [2][]Exit
@@ -87,6 +89,7 @@ func Build(s Subject) *Ruleset {
 	stage(s.VXLAN, b.guardVXLAN)
 	stage(s.VXLAN, b.confineVXLAN)
 	stage(pods, b.guardCleartext)
+	stage(pods, b.passAnswered)
 	stage(pods, b.forwardLocal)
 	stage(pods, b.forwardOthers)
 	stage(pods, b.accept)
@@ -143,7 +146,12 @@ func (b *builder) admitVXLAN() {
 		// kube-proxy masquerade them.
 		b.addVXLAN(Output, Rule{Why: "do not track VXLAN", Action: Untrack})
 		for _, own := range slices.Compact([]netip.Addr{local, public}) {
-			b.addVXLAN(Prerouting, Rule{Why: "do not track VXLAN", NotIn: b.Config.Bridge, To: inet.Single(own), Action: Untrack})
+			r := Rule{Why: "do not track VXLAN", To: inet.Single(own), Action: Untrack}
+			// The test of a link's name is spared where a pod's packet is dropped anyway.
+			if own != local || !b.Config.VXLAN.PeerFilter {
+				r.NotIn = b.Config.Bridge
+			}
+			b.addVXLAN(Prerouting, r)
 		}
 	}
 	if b.Config.VXLAN.PeerFilter {

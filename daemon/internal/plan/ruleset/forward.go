@@ -25,7 +25,17 @@ func (b *builder) accept() {
 	add(Rule{Why: "pod traffic with no tunnel", Connection: Marked})
 }
 
-// forwardLocal deals with nearly all packets of this node's pods.
+// passAnswered leaves the rest of the chain to a connection's first packets. While
+// all peers are behind tunnels, accept takes the later ones by their links.
+func (b *builder) passAnswered() {
+	needsMarks := b.Config.Firewall.AcceptForward && b.ByUplink
+	hasRules := b.Config.Firewall.AcceptForward || b.masquerades()
+	if hasRules && !needsMarks {
+		b.add(Forward, Rule{Why: "decided at its start", Connection: Answered, EitherFamily: true})
+	}
+}
+
+// forwardLocal deals with nearly all other packets of this node's pods.
 func (b *builder) forwardLocal() {
 	// An invalid packet has no connection, and meets no chain of type nat.
 	if b.masquerades() {

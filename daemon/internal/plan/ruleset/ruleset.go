@@ -93,6 +93,8 @@ type Rule struct {
 	Dst, NotDst SetName
 	AlsoNotDst  SetName
 	Connection  Connection
+	// EitherFamily lets the rule match the other family's packets too, which spares a test.
+	EitherFamily bool
 	// Lacks matches a packet whose mark does not have all of these bits.
 	Lacks  uint32
 	Action Action
@@ -110,9 +112,10 @@ type Connection int
 const (
 	AnyConnection Connection = iota
 	Invalid
-	Established
-	Translated // its destination was changed by NAT
-	Expected   // established or translated, or kept out of conntrack by the host's own rules
+	Answered    // its connection has seen both directions
+	Established // answered, or related to a connection
+	Translated  // its destination was changed by NAT
+	Expected    // established or translated, or kept out of conntrack by the host's own rules
 	Marked
 )
 
