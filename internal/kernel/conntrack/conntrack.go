@@ -28,14 +28,14 @@ const (
 
 	headerSize = 4
 
-	flowOriginal, flowReply, flowStatus, flowProtocolInfo, flowID, flowZone, flowFilter = 1, 2, 3, 4, 12, 18, 25
+	flowOriginal, flowReply, flowStatus, flowProtocolInfo, flowID, flowZone, flowFilter, flowStatusMask = 1, 2, 3, 4, 12, 18, 25, 26
 
 	tupleAddresses, tupleProtocol                   = 1, 2
 	source4, destination4, source6, destination6    = 1, 2, 3, 4
 	protocolNumber, sourcePort, destinationPort     = 1, 2, 3
-	filterOriginal, byProtocolNumber                = 1, 1 << 3
+	filterOriginal, byProtocolNumber, byPort        = 1, 1 << 3, 1 << 5
 	infoTCP, tcpFlagsOfOriginal, tcpFlagsOfTheReply = 1, 4, 5
-	statusSeenReply                                 = 1 << 1
+	statusSeenReply, statusSourceNAT                = 1 << 1, 1 << 4
 )
 
 // Tuple is one direction of a flow. Its ports are zero if the protocol has none.
@@ -48,6 +48,8 @@ type Flow struct {
 	Protocol        uint8
 	Original, Reply Tuple
 	Answered        bool
+	// Masqueraded is set if NAT has changed the source.
+	Masqueraded bool
 }
 
 // Filter narrows a walk, in the kernel where it can. The zero Filter passes everything.
@@ -55,6 +57,16 @@ type Filter struct {
 	// Families are all, if there are none.
 	Families []inet.Family
 	Protocol uint8
+	// Port is the original destination's, and needs a Protocol.
+	Port uint16
+	// Each of these, if set, passes only such flows.
+	Masqueraded, Unanswered bool
+}
+
+// passes repeats the kernel's tests. It has none for tuples before Linux 5.8, or for the status before 5.15.
+func (f Filter) passes(flow Flow) bool {
+	byTuple := (f.Protocol == 0 || flow.Protocol == f.Protocol) && (f.Port == 0 || flow.Original.Destination.Port() == f.Port)
+	return byTuple && (flow.Masqueraded || !f.Masqueraded) && (!flow.Answered || !f.Unanswered)
 }
 
 // Delete deletes the chosen flows.
@@ -110,17 +122,42 @@ func nested(kind uint16, inner ...netlink.Attribute) netlink.Attribute {
 	return netlink.Attribute{Type: kind | netlink.Nested, Data: data}
 }
 
+func (f Filter) byTuple() []netlink.Attribute {
+	if f.Protocol == 0 {
+		return nil
+	}
+	fields, flags := []netlink.Attribute{{Type: protocolNumber, Data: []byte{f.Protocol}}}, uint32(byProtocolNumber)
+	if f.Port != 0 {
+		fields, flags = append(fields, netlink.Attribute{Type: destinationPort, Data: nft.Port(f.Port)}), flags|byPort
+	}
+	return []netlink.Attribute{
+		nested(flowOriginal, nested(tupleProtocol, fields...)),
+		nested(flowFilter, netlink.Attribute{Type: filterOriginal, Data: binary.NativeEndian.AppendUint32(nil, flags)}),
+	}
+}
+
+func (f Filter) byStatus() []netlink.Attribute {
+	var set, unset uint32
+	if f.Masqueraded {
+		set = statusSourceNAT
+	}
+	if f.Unanswered {
+		unset = statusSeenReply
+	}
+	if set|unset == 0 {
+		return nil
+	}
+	return []netlink.Attribute{
+		{Type: flowStatus, Data: binary.BigEndian.AppendUint32(nil, set)},
+		{Type: flowStatusMask, Data: binary.BigEndian.AppendUint32(nil, set|unset)},
+	}
+}
+
 // requests returns the listings that together cover the filter.
 func (f Filter) requests() (requests []nft.Request) {
-	request := nft.Request{Type: requestGet, Flags: netlink.Dump}
+	request := nft.Request{Type: requestGet, Flags: netlink.Dump, Attributes: append(f.byTuple(), f.byStatus()...)}
 	if f.Protocol == 0 && len(f.Families) == 0 {
 		return []nft.Request{request}
-	}
-	if f.Protocol != 0 {
-		request.Attributes = []netlink.Attribute{
-			nested(flowOriginal, nested(tupleProtocol, netlink.Attribute{Type: protocolNumber, Data: []byte{f.Protocol}})),
-			nested(flowFilter, netlink.Attribute{Type: filterOriginal, Data: binary.NativeEndian.AppendUint32(nil, byProtocolNumber)}),
-		}
 	}
 	// The kernel filters by protocol only within one family.
 	for _, family := range inet.Families {
@@ -137,8 +174,8 @@ func walk(c *nft.Conn, filter Filter, each func(f Flow, body []byte)) error {
 	for _, request := range filter.requests() {
 		err := c.Do(request, func(m netlink.Message) {
 			f := parseFlow(m.Data)
-			// Kernels before 5.8 ignore the protocol. A deletion with no tuple would empty the table.
-			if f.Original.Source.IsValid() && (filter.Protocol == 0 || f.Protocol == filter.Protocol) {
+			// A deletion with no tuple would empty the table.
+			if f.Original.Source.IsValid() && filter.passes(f) {
 				each(f, m.Data)
 			}
 		})
@@ -157,7 +194,8 @@ func parseFlow(body []byte) (f Flow) {
 		case kind == flowReply:
 			f.Reply, _ = parseTuple(value)
 		case kind == flowStatus && len(value) == 4:
-			f.Answered = binary.BigEndian.Uint32(value)&statusSeenReply != 0
+			status := binary.BigEndian.Uint32(value)
+			f.Answered, f.Masqueraded = status&statusSeenReply != 0, status&statusSourceNAT != 0
 		}
 	}
 	return f

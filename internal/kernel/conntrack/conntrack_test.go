@@ -37,10 +37,10 @@ func withFlows(t *testing.T) *nft.Conn {
 func TestWalk(t *testing.T) {
 	c := withFlows(t)
 	flows := []string{
-		"{17 {10.0.0.1:1 10.0.0.2:53} {10.0.0.9:5353 10.0.0.8:1} false}",
-		"{17 {[fd00::1]:2 [fd00::2]:53} {[fd00::2]:53 [fd00::1]:2} false}",
-		"{6 {10.0.0.1:3 10.0.0.2:80} {10.0.0.2:80 10.0.0.1:3} true}",
-		"{6 {[fd00::1]:4 [fd00::2]:80} {[fd00::2]:80 [fd00::1]:4} false}",
+		"{17 {10.0.0.1:1 10.0.0.2:53} {10.0.0.9:5353 10.0.0.8:1} false false}",
+		"{17 {[fd00::1]:2 [fd00::2]:53} {[fd00::2]:53 [fd00::1]:2} false false}",
+		"{6 {10.0.0.1:3 10.0.0.2:80} {10.0.0.2:80 10.0.0.1:3} true false}",
+		"{6 {[fd00::1]:4 [fd00::2]:80} {[fd00::2]:80 [fd00::1]:4} false false}",
 	}
 	for _, test := range []struct {
 		filter Filter
@@ -48,6 +48,9 @@ func TestWalk(t *testing.T) {
 	}{
 		{Filter{}, flows},
 		{Filter{Protocol: unix.IPPROTO_UDP}, flows[:2]},
+		{Filter{Protocol: unix.IPPROTO_UDP, Port: 53}, flows[:2]},
+		{Filter{Protocol: unix.IPPROTO_UDP, Port: 5353}, nil},
+		{Filter{Unanswered: true}, []string{flows[0], flows[1], flows[3]}},
 		{Filter{Families: []inet.Family{inet.IPv4}}, []string{flows[0], flows[2]}},
 		{Filter{Families: []inet.Family{inet.IPv6}, Protocol: unix.IPPROTO_TCP}, flows[3:]},
 	} {
@@ -55,6 +58,25 @@ func TestWalk(t *testing.T) {
 		must(t, walk(c, test.filter, func(f Flow, _ []byte) { got = append(got, fmt.Sprint(f)) }))
 		if slices.Sort(got); !slices.Equal(got, test.want) {
 			t.Errorf("%+v gave %q, want %q", test.filter, got, test.want)
+		}
+	}
+}
+
+// What the kernel leaves out costs the caller nothing.
+func TestKernelAppliesTheFilter(t *testing.T) {
+	c := withFlows(t)
+	sh(t, "conntrack -I -t 600 -p udp -s 10.0.0.1 -d 10.0.0.2 --sport 5 --dport 54 --src-nat 10.0.0.7 -u SEEN_REPLY")
+	for _, filter := range []Filter{
+		{Protocol: unix.IPPROTO_UDP, Port: 54},
+		{Masqueraded: true},
+		{Protocol: unix.IPPROTO_TCP, Unanswered: true},
+	} {
+		var sent []Flow
+		for _, request := range filter.requests() {
+			must(t, c.Do(request, func(m netlink.Message) { sent = append(sent, parseFlow(m.Data)) }))
+		}
+		if len(sent) != 1 || !filter.passes(sent[0]) {
+			t.Errorf("for %+v the kernel sent %v", filter, sent)
 		}
 	}
 }

@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
@@ -10,6 +11,8 @@ import (
 	"github.com/google/nftables"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/internal/kernel"
 )
 
 const (
@@ -28,6 +31,7 @@ const (
 type Conn struct {
 	library *nftables.Conn
 	socket  *netlink.Conn
+	answers kernel.Receiver
 	// port is the socket's netlink address, which its notifications carry.
 	port atomic.Uint32
 }
@@ -64,9 +68,7 @@ func (c *Conn) Close() {
 func (c *Conn) Descriptor() int {
 	fd := -1
 	if c.library != nil {
-		if raw, err := c.socket.SyscallConn(); err == nil {
-			_ = raw.Control(func(f uintptr) { fd = int(f) })
-		}
+		_ = kernel.WithDescriptor(c.socket, func(f int) error { fd = f; return nil })
 	}
 	return fd
 }
@@ -79,38 +81,60 @@ type Request struct {
 	Attributes []netlink.Attribute
 }
 
-// Do sends a request and hands over the answers as they come. each must not use c.
+// Do sends a request and hands over the answers as they come. each must not use c,
+// or keep the message.
 func (c *Conn) Do(r Request, each func(netlink.Message)) error {
-	attributes, err := netlink.MarshalAttributes(r.Attributes)
-	if err != nil {
-		return err
-	}
-	if err := c.open(); err != nil {
-		return err
-	}
-	err = c.exchange(netlink.Message{
-		Header: netlink.Header{Type: r.Type, Flags: netlink.Request | r.Flags},
-		Data:   append([]byte{byte(r.Family), unix.NFNETLINK_V0, 0, 0}, attributes...),
-	}, each)
-	if err != nil && !isAbsent(err) {
-		c.Close() // answers may be left unread
-	}
+	_, err := c.do(r, each)
 	return err
 }
 
-func (c *Conn) exchange(request netlink.Message, each func(netlink.Message)) error {
-	if _, err := c.socket.Send(request); err != nil {
-		return err
+// do also reports whether some table changed during a listing.
+func (c *Conn) do(r Request, each func(netlink.Message)) (interrupted bool, _ error) {
+	attributes, err := netlink.MarshalAttributes(r.Attributes)
+	if err != nil {
+		return false, err
 	}
-	for m, err := range c.socket.ReceiveIter() {
+	if err := c.open(); err != nil {
+		return false, err
+	}
+	_, err = c.socket.Send(netlink.Message{
+		Header: netlink.Header{Type: r.Type, Flags: netlink.Request | r.Flags},
+		Data:   append([]byte{byte(r.Family), unix.NFNETLINK_V0, 0, 0}, attributes...),
+	})
+	if err == nil {
+		interrupted, err = c.receive(r.Flags&(netlink.Dump|netlink.Acknowledge) != 0, each)
+	}
+	if err != nil && !isAbsent(err) {
+		c.Close() // answers may be left unread
+	}
+	return interrupted, err
+}
+
+// receive reads one datagram or, if the answer has a closing message, up to that.
+func (c *Conn) receive(hasEnd bool, each func(netlink.Message)) (interrupted bool, _ error) {
+	for {
+		messages, err := c.answers.Receive(c.socket)
 		if err != nil {
-			return err
+			return interrupted, err
 		}
-		if m.Header.Type != netlink.Error && len(m.Data) >= headerSize {
-			each(m)
+		for _, m := range messages {
+			interrupted = interrupted || m.Header.Flags&unix.NLM_F_DUMP_INTR != 0
+			if len(m.Data) < headerSize {
+				return interrupted, kernel.ErrMalformed
+			}
+			switch errno := -int32(binary.NativeEndian.Uint32(m.Data)); {
+			case m.Header.Type != unix.NLMSG_DONE && m.Header.Type != unix.NLMSG_ERROR:
+				each(netlink.Message{Header: netlink.Header{Type: netlink.HeaderType(m.Header.Type)}, Data: m.Data})
+			case errno != 0:
+				return interrupted, unix.Errno(errno)
+			default:
+				return interrupted, nil
+			}
+		}
+		if !hasEnd {
+			return interrupted, nil
 		}
 	}
-	return nil
 }
 
 // transact sends what queue gives the library, as one transaction.

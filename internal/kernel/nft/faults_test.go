@@ -2,6 +2,7 @@ package nft
 
 import (
 	"errors"
+	"os"
 	"testing"
 
 	"github.com/google/nftables"
@@ -12,37 +13,50 @@ import (
 	"k3snet.io/k3snet/internal/kernel"
 )
 
-func refuse(errno unix.Errno) ([]netlink.Message, error) {
-	return nltest.Error(int(errno), []netlink.Message{{}})
+// relay stands in for the socket from which a Conn reads its listings.
+type relay struct {
+	*os.File
+	netlink.Socket
+	send func(request netlink.Message)
+}
+
+func (r relay) Send(m netlink.Message) error { r.send(m); return nil }
+func (r relay) Close() error                 { return r.File.Close() }
+
+func closing(kind netlink.HeaderType, errno unix.Errno) netlink.Message {
+	return netlink.Message{Header: netlink.Header{Type: kind}, Data: word(-uint32(errno))}
 }
 
 // faulty returns a Conn that talks to the kernel, and lets fault change the answers.
 // It counts transactions, and refuses them.
-func faulty(t *testing.T, fault func(request netlink.Message, answers []netlink.Message) ([]netlink.Message, error)) (*Conn, *int) {
+func faulty(t *testing.T, fault func(request netlink.Message, answers []netlink.Message) []netlink.Message) (*Conn, *int) {
 	genuine, err := netlink.Dial(unix.NETLINK_NETFILTER, nil)
 	must(t, err)
-	t.Cleanup(func() { _ = genuine.Close() })
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	must(t, err)
 	c, writes := &Conn{}, new(int)
-	must(t, c.open(nftables.WithTestDial(func(requests []netlink.Message) ([]netlink.Message, error) {
-		if len(requests) == 0 {
-			return nil, nil
-		}
-		if len(requests) > 1 {
-			*writes++
-			return refuse(unix.EPERM)
-		}
-		request := requests[0]
+	must(t, c.open(nftables.WithTestDial(func([]netlink.Message) ([]netlink.Message, error) {
+		*writes++
+		return nltest.Error(int(unix.EPERM), []netlink.Message{{}})
+	})))
+	socket := relay{File: os.NewFile(uintptr(pair[0]), "relay"), send: func(request netlink.Message) {
 		request.Header.PID = 0
 		answers, err := genuine.Execute(request)
-		if errors.Is(err, unix.ENOENT) {
-			return refuse(unix.ENOENT)
+		if errno, refused := errors.AsType[unix.Errno](err); refused {
+			answers = append(answers, closing(netlink.Error, errno))
+		} else if request.Header.Flags&netlink.Dump != 0 {
+			answers = append(answers, closing(netlink.Done, 0))
 		}
-		must(t, err)
-		for i := range answers {
-			answers[i].Header.Flags &^= netlink.Multi
+		for _, m := range fault(request, answers) {
+			m.Header.Length = uint32(unix.NLMSG_HDRLEN + len(m.Data))
+			datagram, err := m.MarshalBinary()
+			must(t, err)
+			_, err = unix.Write(pair[1], datagram)
+			must(t, err)
 		}
-		return fault(request, answers)
-	})))
+	}}
+	t.Cleanup(func() { must(t, errors.Join(genuine.Close(), socket.Close(), unix.Close(pair[1]))) })
+	c.socket = netlink.NewConn(socket, 1)
 	return c, writes
 }
 
@@ -52,11 +66,11 @@ func TestNothingIsWrittenAfterAFailedRead(t *testing.T) {
 		unix.NFT_MSG_GETTABLE, unix.NFT_MSG_GETCHAIN, unix.NFT_MSG_GETRULE,
 		unix.NFT_MSG_GETSET, unix.NFT_MSG_GETSETELEM,
 	} {
-		c, writes := faulty(t, func(request netlink.Message, answers []netlink.Message) ([]netlink.Message, error) {
+		c, writes := faulty(t, func(request netlink.Message, answers []netlink.Message) []netlink.Message {
 			if request.Header.Type&0xff == kind {
-				return refuse(unix.ENOBUFS)
+				return []netlink.Message{closing(netlink.Error, unix.ENOBUFS)}
 			}
-			return answers, nil
+			return answers
 		})
 		if changes, err := c.Ensure(guarded()); !errors.Is(err, unix.ENOBUFS) || changes.Any() || *writes > 0 {
 			t.Errorf("request %d failed: got %+v, %v and %d writes", kind, changes, err, *writes)
@@ -71,17 +85,19 @@ func TestNothingIsWrittenAfterAFailedRead(t *testing.T) {
 
 func TestInterruptedListingIsNotUsed(t *testing.T) {
 	settle(t, isolated(t), guarded())
-	for interruptions, want := range map[int]error{3: nil, 1000: kernel.ErrInterrupted} {
-		c, writes := faulty(t, func(request netlink.Message, answers []netlink.Message) ([]netlink.Message, error) {
-			if request.Header.Type&0xff == unix.NFT_MSG_GETRULE && interruptions > 0 {
-				interruptions--
-				answers = answers[:1]
-				answers[0].Header.Flags |= netlink.DumpInterrupted
+	for at, flagged := range []string{"a rule", "the closing message"} {
+		for interruptions, want := range map[int]error{3: nil, 1000: kernel.ErrInterrupted} {
+			c, writes := faulty(t, func(request netlink.Message, answers []netlink.Message) []netlink.Message {
+				if request.Header.Type&0xff == unix.NFT_MSG_GETRULE && interruptions > 0 {
+					interruptions--
+					answers = []netlink.Message{answers[0], closing(netlink.Done, 0)}
+					answers[at].Header.Flags |= netlink.DumpInterrupted
+				}
+				return answers
+			})
+			if _, err := c.Ensure(guarded()); !errors.Is(err, want) || *writes > 0 {
+				t.Errorf("flag on %s: got %v and %d writes, want %v and none", flagged, err, *writes, want)
 			}
-			return answers, nil
-		})
-		if _, err := c.Ensure(guarded()); !errors.Is(err, want) || *writes > 0 {
-			t.Errorf("got %v and %d writes, want %v and none", err, *writes, want)
 		}
 	}
 }
@@ -89,12 +105,9 @@ func TestInterruptedListingIsNotUsed(t *testing.T) {
 func TestKernelWithoutNFTables(t *testing.T) {
 	isolated(t)
 	without := func() (*Conn, *int) {
-		c, writes := &Conn{}, new(int)
-		must(t, c.open(nftables.WithTestDial(func(requests []netlink.Message) ([]netlink.Message, error) {
-			*writes += len(requests) - 1
-			return refuse(unix.EINVAL)
-		})))
-		return c, writes
+		return faulty(t, func(netlink.Message, []netlink.Message) []netlink.Message {
+			return []netlink.Message{closing(netlink.Error, unix.EINVAL)}
+		})
 	}
 	c, _ := without()
 	if items, err := c.Owned(testID); len(items) > 0 || err != nil {

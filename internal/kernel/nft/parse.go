@@ -2,6 +2,7 @@ package nft
 
 import (
 	"encoding/binary"
+	"slices"
 	"time"
 
 	"github.com/mdlayher/netlink"
@@ -101,7 +102,7 @@ func parseRule(m netlink.Message) (r ListedRule) {
 		case unix.NFTA_RULE_HANDLE:
 			r.handle = number64(value)
 		case unix.NFTA_RULE_EXPRESSIONS:
-			r.exprs = value
+			r.exprs = slices.Clone(value)
 		case unix.NFTA_RULE_USERDATA:
 			r.Comment = Comment(value)
 		}

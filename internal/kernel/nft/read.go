@@ -1,7 +1,6 @@
 package nft
 
 import (
-	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -28,14 +27,11 @@ func question(kind netlink.HeaderType, flags netlink.HeaderFlags, id TableID, mo
 // list returns all the answers to a question. What does not exist has none.
 func list[T any](c *Conn, r Request, parse func(netlink.Message) T) ([]T, error) {
 	answers, err := kernel.Retry(func() (answers []T, err error) {
-		var gap error
-		err = c.Do(r, func(m netlink.Message) {
-			if m.Header.Flags&netlink.DumpInterrupted != 0 {
-				gap = kernel.ErrInterrupted
-			}
-			answers = append(answers, parse(m))
-		})
-		return answers, cmp.Or(err, gap)
+		interrupted, err := c.do(r, func(m netlink.Message) { answers = append(answers, parse(m)) })
+		if interrupted && err == nil {
+			err = kernel.ErrInterrupted
+		}
+		return answers, err
 	})
 	switch {
 	case isAbsent(err):

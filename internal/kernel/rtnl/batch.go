@@ -9,6 +9,8 @@ import (
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/internal/kernel"
 )
 
 // batchSize keeps the refusals of one batch within a default receive buffer.
@@ -90,7 +92,7 @@ func appendBatch[E Entry](b []byte, batch []E, remove bool) []byte {
 // sendBatch sends what appendBatch made. The kernel answers the requests that it
 // refuses, in order, and the last one in any case.
 func (c *Conn) sendBatch(datagram []byte, requests int, refused func(i int, reason error)) error {
-	err := c.withDescriptor(func(fd int) error { return os.NewSyscallError("netlink send", unix.Sendto(fd, datagram, 0, nil)) })
+	err := kernel.WithDescriptor(c.socket, func(fd int) error { return os.NewSyscallError("netlink send", unix.Sendto(fd, datagram, 0, nil)) })
 	if err != nil {
 		return err
 	}
@@ -100,7 +102,7 @@ func (c *Conn) sendBatch(datagram []byte, requests int, refused func(i int, reas
 			return err
 		}
 		if m.Header.Seq >= uint32(requests) {
-			return c.discardAfter(errMalformed)
+			return c.discardAfter(kernel.ErrMalformed)
 		}
 		i := int(m.Header.Seq)
 		if reason := refusal(m); reason != nil {

@@ -7,10 +7,8 @@
 package rtnl
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"syscall"
 
@@ -20,16 +18,10 @@ import (
 	"k3snet.io/k3snet/internal/kernel"
 )
 
-// maxDatagram is the most that the kernel puts in one part of a dump.
-const maxDatagram = 32 << 10
-
-var errMalformed = errors.New("truncated or malformed netlink message")
-
 // Conn is a routing socket. It is for one goroutine at a time.
 type Conn struct {
-	socket *netlink.Conn
-	// datagram holds what was last received.
-	datagram []byte
+	socket  *netlink.Conn
+	answers kernel.Receiver
 }
 
 // Dial opens a socket, which stays in the calling thread's network namespace.
@@ -63,7 +55,7 @@ func (c *Conn) ask(kind netlink.HeaderType, flags netlink.HeaderFlags, parts ...
 		return nil, err
 	}
 	if m.Header.Seq != sent.Header.Sequence {
-		return nil, c.discardAfter(errMalformed)
+		return nil, c.discardAfter(kernel.ErrMalformed)
 	}
 	return m.Data, refusal(m)
 }
@@ -92,9 +84,9 @@ func refusal(m syscall.NetlinkMessage) error {
 
 // reply reads a datagram that holds one message.
 func (c *Conn) reply() (syscall.NetlinkMessage, error) {
-	messages, err := c.receive()
+	messages, err := c.answers.Receive(c.socket)
 	if err == nil && len(messages) != 1 {
-		err = errMalformed
+		err = kernel.ErrMalformed
 	}
 	if err != nil {
 		return syscall.NetlinkMessage{}, c.discardAfter(err)
@@ -102,50 +94,13 @@ func (c *Conn) reply() (syscall.NetlinkMessage, error) {
 	return messages[0], nil
 }
 
-// receive reads one datagram. The library's Receive takes two system calls for that,
-// and hides a dump's closing message, which may be the only one that tells of a gap.
-//
-// There is nothing to wait for. The kernel has queued each answer by the time that
-// the request, or the read before, returns.
-func (c *Conn) receive() ([]syscall.NetlinkMessage, error) {
-	if c.datagram == nil {
-		c.datagram = make([]byte, maxDatagram)
-	}
-	var size int
-	err := c.withDescriptor(func(fd int) (err error) {
-		size, _, err = unix.Recvfrom(fd, c.datagram, unix.MSG_TRUNC)
-		return os.NewSyscallError("netlink receive", err)
-	})
-	if err != nil {
-		return nil, err
-	}
-	if size > len(c.datagram) {
-		return nil, errMalformed
-	}
-	messages, err := syscall.ParseNetlinkMessage(c.datagram[:size])
-	if err != nil {
-		return nil, errMalformed
-	}
-	return messages, nil
-}
-
-func (c *Conn) withDescriptor(use func(fd int) error) error {
-	raw, err := c.socket.SyscallConn()
-	if err != nil {
-		return err
-	}
-	var useErr error
-	err = raw.Control(func(fd uintptr) { useErr = use(int(fd)) })
-	return cmp.Or(err, useErr)
-}
-
 // discardAfter empties the socket after a failure, and returns that failure. What
 // is left would pass for the next reply, and after an overrun the kernel drops
 // every reply until the socket is empty.
 func (c *Conn) discardAfter(failure error) error {
 	for {
-		_, err := c.receive()
-		if err != nil && !errors.Is(err, unix.ENOBUFS) && !errors.Is(err, errMalformed) {
+		_, err := c.answers.Receive(c.socket)
+		if err != nil && !errors.Is(err, unix.ENOBUFS) && !errors.Is(err, kernel.ErrMalformed) {
 			return failure
 		}
 	}

@@ -10,6 +10,8 @@ import (
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/internal/kernel"
 )
 
 // maxInherited bounds the descriptors that a child closes one by one, on
@@ -45,7 +47,7 @@ func (c *Conn) DeleteLinkDetached(l Link, slow int) (done func(), err error) {
 	}
 	done = func() { _ = unix.Close(pair[0]) }
 	var answered bool
-	_ = shared.withDescriptor(func(socket int) error {
+	_ = kernel.WithDescriptor(shared.socket, func(socket int) error {
 		started := startChild(socket, encoded, pair[1], slow)
 		_ = unix.Close(pair[1])
 		answered = started && awaitAnswer(socket, pair[0])

@@ -54,7 +54,7 @@ func (c *Conn) dump(q query, each func(body []byte)) error {
 	}
 	entries, interrupted := 0, false
 	for {
-		messages, err := c.receive()
+		messages, err := c.answers.Receive(c.socket)
 		if err != nil {
 			return c.discardAfter(err)
 		}

@@ -79,8 +79,8 @@ func TestFaultyDumps(t *testing.T) {
 		"interrupted and empty":  {[][]byte{done(changed, 0)}, nil},
 		"failed at the end":      {[][]byte{linkMessage(7, 0), done(0, unix.EMSGSIZE)}, unix.EMSGSIZE},
 		"without an end":         {[][]byte{linkMessage(7, 0)}, unix.EAGAIN},
-		"truncated message":      {[][]byte{linkMessage(7, 0)[:24], linkMessage(8, 0), done(0, 0)}, errMalformed},
-		"oversized datagram":     {[][]byte{slices.Repeat(linkMessage(7, 0), 2000), done(0, 0)}, errMalformed},
+		"truncated message":      {[][]byte{linkMessage(7, 0)[:24], linkMessage(8, 0), done(0, 0)}, kernel.ErrMalformed},
+		"oversized datagram":     {[][]byte{slices.Repeat(linkMessage(7, 0), 2000), done(0, 0)}, kernel.ErrMalformed},
 	} {
 		conn, _ := script(t, c.first, whole)
 		links, err := conn.AllLinks()

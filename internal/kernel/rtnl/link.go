@@ -246,7 +246,7 @@ func (c *Conn) link(nameOrIndex any, body []byte) (Link, error) {
 	}
 	l, ok := ParseLink(reply)
 	if !ok {
-		return Link{}, errMalformed
+		return Link{}, kernel.ErrMalformed
 	}
 	return l, nil
 }

@@ -78,7 +78,7 @@ func (c *Conn) lookUp(f Flow, flags uint32) (_ Route, reply []byte, _ error) {
 	}
 	r, ok := parseRoute(reply)
 	if !ok {
-		return Route{}, nil, errMalformed
+		return Route{}, nil, kernel.ErrMalformed
 	}
 	return r, reply, nil
 }

@@ -3,6 +3,7 @@ package hostport
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -34,6 +35,10 @@ func (t Table) deleteFlows(entries []Entry, isStale func(e Entry, server netip.A
 	}
 	if len(byPort) == 0 {
 		return nil
+	}
+	// One walk through the kernel's table serves any number of ports. Most pods have one.
+	if len(byPort) == 1 {
+		filter.Port = slices.Collect(maps.Keys(byPort))[0]
 	}
 	local, err := t.Links.Addresses(0)
 	if err != nil {

@@ -76,7 +76,8 @@ func (s *StaleFlows) Apply(_ context.Context, p *plan.Plan, _ bool) (o loop.Outc
 
 	var conn nft.Conn
 	defer conn.Close()
-	err := conntrack.Delete(&conn, conntrack.Filter{}, func(flow conntrack.Flow) bool {
+	filter := conntrack.Filter{Masqueraded: !unanswered, Unanswered: len(joined.Ranges()) == 0}
+	err := conntrack.Delete(&conn, filter, func(flow conntrack.Flow) bool {
 		source := flow.Original.Source.Addr()
 		if !inet.Contains(p.Network.PodCIDRs, source) {
 			return false
