@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"k3snet.io/k3snet/daemon/internal/cli/doctor"
+	"k3snet.io/k3snet/daemon/internal/cli/terminal"
 	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/pkg/config"
 )
@@ -51,16 +52,24 @@ func outputFlag(cmd *cobra.Command) *output {
 	return &format
 }
 
+// unanswered says what to do when a question to the daemon has failed.
+func unanswered(err error) error {
+	if _, refused := errors.AsType[status.Refusal](err); refused {
+		return errors.New(terminal.Plain(err.Error()))
+	}
+	if errors.Is(err, fs.ErrPermission) {
+		return fmt.Errorf("%w; run this as root", err)
+	}
+	return fmt.Errorf("the daemon is not running on this node, or does not answer (%w); k3snet-daemon doctor works without it", err)
+}
+
 func statusCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "status", Short: "Show this node, its peers and its pods", Args: noArgs}
 	format := outputFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		status, err := status.Fetch(cmd.Context())
-		switch {
-		case errors.Is(err, fs.ErrPermission):
-			return fmt.Errorf("%w; run this as root", err)
-		case err != nil:
-			return fmt.Errorf("the daemon is not running on this node, or does not answer (%w); k3snet-daemon doctor works without it", err)
+		if err != nil {
+			return unanswered(err)
 		}
 		return format.write(cmd.OutOrStdout(), status, func(w io.Writer) error { return doctor.PrintStatus(w, status) })
 	}

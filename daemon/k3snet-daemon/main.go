@@ -75,6 +75,8 @@ func rootCommand() *cobra.Command {
 	root.AddCommand(
 		statusCommand(),
 		doctorCommand(),
+		explainCommand(),
+		dropsCommand(),
 		routesCommand(),
 		smokeTestCommand(),
 		installCommand(),

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
@@ -34,6 +35,21 @@ func Listen(protocol int, groups ...int) (*Listener, error) {
 		}
 	}
 	return &Listener{conn}, nil
+}
+
+// Subscribe sends a request that makes the kernel notify this socket. If that fails, it closes the listener.
+func (l *Listener) Subscribe(kind netlink.HeaderType, body []byte) error {
+	// The answer may come after the first notifications, which are lost.
+	_, err := l.conn.Send(Message{Header: netlink.Header{Type: kind, Flags: netlink.Request | netlink.Acknowledge}, Data: body})
+	for answered := false; err == nil && !answered; {
+		var messages []Message
+		messages, err = l.conn.Receive()
+		answered = slices.ContainsFunc(messages, func(m Message) bool { return m.Header.Type == netlink.Error })
+	}
+	if err != nil {
+		_ = l.conn.Close()
+	}
+	return err
 }
 
 // Run calls each for every notification, and lost when some were dropped or

@@ -9,7 +9,10 @@ const (
 	NodeFile   = RunDir + "/node.json"
 	Socket     = RunDir + "/daemon.sock"
 	DaemonLock = RunDir + "/daemon.lock"
-	StateDir   = "/var/lib/k3snet"
+	// PolicyFile and PolicySocket exist only while network policies are enforced.
+	PolicyFile   = RunDir + "/policy.json"
+	PolicySocket = RunDir + "/policy.sock"
+	StateDir     = "/var/lib/k3snet"
 	// LeaseRoot has a directory of leases for each CNI network.
 	LeaseRoot = "/var/lib/cni/networks"
 )
@@ -31,10 +34,15 @@ const ForwardMark = 0x1000
 // end of that flavour's nat POSTROUTING chain to the start of ours.
 var NATMarks = [2]uint32{0x1000, 0x400}
 
-// The nftables tables. Each has one writer.
+// PolicyLogGroup is the NFLOG group of the packets that network policy drops.
+const PolicyLogGroup = 107
+
+// The nftables tables.
 const (
 	DaemonTable   = "k3snet"
 	HostPortTable = "k3snet-hostports"
+	// PolicyTable exists in the families inet and bridge.
+	PolicyTable = "k3snet-policy"
 	// DedupeTable is followed by the bridge's name.
 	DedupeTable = "k3snet-dedupe-"
 )

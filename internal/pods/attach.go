@@ -13,6 +13,7 @@ import (
 	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/internal/pods/bridge"
+	"k3snet.io/k3snet/internal/pods/fence"
 	"k3snet.io/k3snet/internal/pods/ipam"
 	"k3snet.io/k3snet/internal/pods/shaping"
 )
@@ -128,12 +129,15 @@ func (op *operation) attach(req Request, ns namespace.Pod, br rtnl.Link) (Result
 	}
 	entries := entriesFor(pod.Veth, req.HostPorts, addresses)
 	rec := record{
-		Network: op.Name, ContainerID: req.ContainerID, IfName: req.IfName, Namespace: req.Namespace, Name: req.Name, NetNS: req.NetNS,
+		Network: op.Name, ContainerID: req.ContainerID, IfName: req.IfName, Namespace: req.Namespace, Name: req.Name,
+		UID: req.UID, MAC: pod.MAC, NetNS: req.NetNS,
 		Leases: op.leases(), Addresses: addresses, MTU: op.bridge.MTU, HostPorts: len(entries) > 0, Limits: req.Bandwidth.limits(),
 	}
-	if err := rec.write(); err != nil {
+	admission, err := op.admit(rec)
+	if err != nil {
 		return Result{}, err
 	}
+	defer admission.Close()
 
 	var result Result
 	for i, r := range op.ranges {
@@ -168,6 +172,8 @@ func (op *operation) attach(req Request, ns namespace.Pod, br rtnl.Link) (Result
 		return Result{}, err
 	}
 
+	admission.Wait()
+
 	result.Bridge = Interface{br.Name, br.MAC[:], br.MTU}
 	result.Host = Interface{port.Name, port.MAC[:], port.MTU}
 	result.Pod = Interface{pod.IfName, pod.MAC[:], port.MTU}
@@ -175,6 +181,15 @@ func (op *operation) attach(req Request, ns namespace.Pod, br rtnl.Link) (Result
 		result.Routes = append(result.Routes, Route{r.Dst, r.Gateway})
 	}
 	return result, nil
+}
+
+// admit writes the record, and puts the pod behind the fence before its port is plugged in.
+func (op *operation) admit(rec record) (fence.Admission, error) {
+	if op.Standalone {
+		return fence.Admission{}, rec.write()
+	}
+	veth := rec.attachment().veth()
+	return fence.Admit(op.nft, fence.Arrival{Veth: veth, Namespace: rec.Namespace, MAC: rec.MAC, Addresses: rec.Addresses}, rec.write)
 }
 
 // announceFlag exists once an address may have been used with another MAC than

@@ -84,14 +84,15 @@ func List() ([]Pod, error) {
 func (p *Pod) addCached() {
 	cached := leftovers.Pod(p.ContainerID).Cached(p.IfName)
 	p.HostPorts = cachedPorts(cached)
+	p.Namespace, p.Name, _ = cachedName(cached)
+}
+
+func cachedName(cached leftovers.Cached) (namespace, name, uid string) {
+	args := map[string]string{}
 	for _, arg := range cached.Args {
-		switch arg[0] {
-		case "K8S_POD_NAMESPACE":
-			p.Namespace = arg[1]
-		case "K8S_POD_NAME":
-			p.Name = arg[1]
-		}
+		args[arg[0]] = arg[1]
 	}
+	return args["K8S_POD_NAMESPACE"], args["K8S_POD_NAME"], args["K8S_POD_UID"]
 }
 
 // RangeUsage says how full a range is.

@@ -52,8 +52,8 @@ func (a Attachment) veth() string { return bridge.VethName(a.ContainerID, a.IfNa
 type Request struct {
 	Attachment
 	NetNS string
-	// Namespace and Name are the Kubernetes pod's, and only for display.
-	Namespace, Name string
+	// Namespace, Name and UID are the Kubernetes pod's.
+	Namespace, Name, UID string
 	// Addresses and MAC are optional.
 	Addresses []netip.Addr
 	MAC       net.HardwareAddr

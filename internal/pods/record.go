@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"strings"
 
+	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/kernel/files"
 	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/internal/pods/ipam"
@@ -13,7 +14,7 @@ import (
 const recordDir = layout.RunDir + "/pods"
 
 // A record is what ADD did for one pod. It saves DEL a search and tells a repair
-// about MTU and shaping; everything else works without it.
+// about MTU and shaping, and network policy whose the port is; everything else works without it.
 type record struct {
 	Version     int            `json:"version"`
 	Network     string         `json:"network"`
@@ -21,6 +22,8 @@ type record struct {
 	IfName      string         `json:"ifName"`
 	Namespace   string         `json:"namespace,omitempty"`
 	Name        string         `json:"name,omitempty"`
+	UID         string         `json:"uid,omitempty"`
+	MAC         inet.MAC       `json:"mac,omitzero"`
 	NetNS       string         `json:"netns"`
 	Leases      ipam.Dir       `json:"leases"`
 	Addresses   []netip.Addr   `json:"addresses"`

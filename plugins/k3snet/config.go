@@ -265,6 +265,8 @@ func (c *call) request(cfg config) (pods.Request, error) {
 			req.Namespace = value
 		case "K8S_POD_NAME":
 			req.Name = value
+		case "K8S_POD_UID":
+			req.UID = value
 		case "MAC":
 			mac = cmp.Or(mac, text(value))
 		case "IP":

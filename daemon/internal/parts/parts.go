@@ -12,6 +12,7 @@ import (
 	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/loop"
 	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/daemon/internal/policy"
 	"k3snet.io/k3snet/daemon/internal/probe"
 	"k3snet.io/k3snet/daemon/internal/serve"
 	"k3snet.io/k3snet/daemon/internal/status"
@@ -41,7 +42,9 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 	fw := firewall.New(cfg.Firewall.Mode)
 	routes.RulesBehind, fw.Chains.Next = fw.Chains.Behind, routes
 	bridge := node.NewBridge(cfg.Bridge, cfg.CNI.ConfDir)
-	prober, policy := probe.New(), &host.Policy{Conn: s.Conn}
+	prober, rules := probe.New(), &host.Policy{Conn: s.Conn}
+	enforcer := policy.New(cfg, s.Client)
+	withPolicy := func(e loop.Entry) loop.Entry { return loop.Feature(cfg.NetworkPolicy, status.NetworkPolicy, e) }
 	takeover := &handover.Part{Config: cfg, Unproven: prober.Unproven, Parts: func() []loop.Entry { return list }}
 	files := &node.Files{CNI: cfg.CNI, Custom: cfg.Mode == config.ModeCustom, SubnetFile: cfg.SubnetFile}
 	const prepare = plan.Prepare
@@ -70,12 +73,15 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 		{Part: bridge, On: loop.Pods, Step: prepare, Beside: true, Stays: true},
 		{Part: &bridge.Leases, Step: prepare, Beside: true},
 		{Part: &bridge.HostPorts, Step: prepare, Beside: true},
+		withPolicy(loop.Entry{Part: &enforcer.Surveyor, On: loop.Pods, Beside: true}),
+		withPolicy(loop.Entry{Part: enforcer, On: loop.Rules, Step: prepare, Beside: true}),
+		withPolicy(loop.Entry{Part: &enforcer.Cutter, Beside: true}),
 		loop.Feature(cfg.FastPath, status.FastPath, loop.Entry{Part: &speed.FastPath{}, On: loop.Host, Beside: true}),
 		loop.Feature(cfg.BigTCP, status.BigTCP, loop.Entry{Part: &speed.BigTCP{}, On: loop.Host, Beside: true}),
 
 		// What is told.
-		{Part: policy, On: loop.Host},
-		{Part: &probe.Part{Prober: prober, Refused: routes.Refused, Explain: policy.Explain}, On: loop.Poll},
+		{Part: rules, On: loop.Host},
+		{Part: &probe.Part{Prober: prober, Refused: routes.Refused, Explain: rules.Explain}, On: loop.Poll},
 		{Part: &membership.Publisher{Config: cfg, Client: s.Client}, Step: plan.Publish, Always: true, Beside: true, Stays: true},
 		{Part: &membership.Answerer{Client: s.Client}, Always: true, Beside: true},
 		{Part: &membership.Recorder{Follower: nodes, Health: s.Health}, On: loop.Poll, Always: true, Beside: true},

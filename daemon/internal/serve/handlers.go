@@ -57,6 +57,11 @@ func (s *Server) socketHandler() http.Handler {
 		}
 		_, _ = w.Write(text)
 	})
+	for part := range s.Loop.Parts {
+		if r, ok := part.(status.Responder); ok {
+			r.Respond(mux)
+		}
+	}
 	return mux
 }
 
@@ -133,7 +138,7 @@ func (s *Server) status(ctx context.Context) *status.Status {
 // first event hides that event from rate().
 var repairKinds = []string{
 	"tunnel", "route", "neighbour", "wireguard", "firewall", "forward", "sysctl", "file", "annotation",
-	"bridge", "port", "lease", "hostport", "shaping",
+	"bridge", "port", "lease", "hostport", "shaping", "policy",
 }
 
 // measure reads all values at the time of the scrape.

@@ -59,6 +59,8 @@ const (
 	PeerProbes = "PeerProbes"
 	// Interference: no other program keeps undoing the daemon's work.
 	Interference = "Interference"
+	// NetworkPolicy: all policies are understood and enforced, if that is on.
+	NetworkPolicy = "NetworkPolicy"
 	// FastPath: the kernel runs the fast path, if that is on.
 	FastPath = "FastPath"
 	// BigTCP: uplinks and tunnels take large segments, if that is on.

@@ -1,6 +1,7 @@
 package status
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -53,8 +54,21 @@ func get(ctx context.Context, path string) ([]byte, error) {
 		return nil, err
 	}
 	defer func() { _ = resp.Body.Close() }()
-	if resp.StatusCode != http.StatusOK {
-		return nil, fmt.Errorf("the daemon answered %s", resp.Status)
+	data, err := io.ReadAll(resp.Body)
+	switch resp.StatusCode {
+	case http.StatusOK:
+		return data, err
+	case http.StatusNotFound:
+		return nil, errNoSuchPath
+	case http.StatusBadRequest:
+		return nil, Refusal(bytes.TrimSpace(data))
 	}
-	return io.ReadAll(resp.Body)
+	return nil, fmt.Errorf("the daemon answered %s", resp.Status)
 }
+
+var errNoSuchPath = errors.New("the daemon does not know that question")
+
+// Refusal is a running daemon's reason for not answering.
+type Refusal string
+
+func (r Refusal) Error() string { return string(r) }

@@ -2,6 +2,7 @@ package status
 
 import (
 	"context"
+	"net/http"
 	"net/netip"
 
 	"k3snet.io/k3snet/daemon/internal/plan"
@@ -25,6 +26,8 @@ type Status struct {
 	Repairs map[string]uint64 `json:"repairs"`
 	// FastPath is set while the fast path runs.
 	FastPath *FastPathStatus `json:"fastPath,omitempty"`
+	// Policy is set if network policy is on.
+	Policy *PolicyStatus `json:"policy,omitempty"`
 }
 
 // FastPathStatus counts from the daemon's start.
@@ -120,4 +123,9 @@ type Range struct {
 // Describer is a part that adds to the status. It is called on any goroutine.
 type Describer interface {
 	Describe(ctx context.Context, n *plan.Network, s *Status)
+}
+
+// Responder is a part that answers questions of its own on the daemon's socket.
+type Responder interface {
+	Respond(mux *http.ServeMux)
 }

@@ -77,7 +77,7 @@ func parseExpression(encoded []byte) (e expression) {
 			a[unix.NFTA_NAT_REG_PROTO_MAX] = a[unix.NFTA_NAT_REG_PROTO_MIN]
 		}
 		const implied = unix.NF_NAT_RANGE_MAP_IPS | unix.NF_NAT_RANGE_PROTO_SPECIFIED
-		a[unix.NFTA_NAT_FLAGS] = word(number(attribute(data, unix.NFTA_NAT_FLAGS)) &^ implied)
+		a[unix.NFTA_NAT_FLAGS] = Word(number(attribute(data, unix.NFTA_NAT_FLAGS)) &^ implied)
 	}
 	return e
 }

@@ -174,7 +174,9 @@ func isAbsent(err error) bool {
 type Event struct {
 	Table TableID
 	// Chain is set if the change was to a chain or to one of its rules.
-	Chain        string
+	Chain string
+	// Set is set if the change was to elements.
+	Set          string
 	TableDeleted bool
 	// Accepts is set if the change was to a rule with that verdict.
 	Accepts bool
@@ -194,6 +196,8 @@ func (c *Conn) Event(m netlink.Message) (Event, bool) {
 	case unix.NFT_MSG_NEWRULE, unix.NFT_MSG_DELRULE:
 		e.Chain = text(attribute(m.Data[headerSize:], unix.NFTA_RULE_CHAIN))
 		e.Accepts = parseRule(m).Verdict() == Accept
+	case unix.NFT_MSG_NEWSETELEM, unix.NFT_MSG_DELSETELEM:
+		e.Set = text(attribute(m.Data[headerSize:], unix.NFTA_SET_ELEM_LIST_SET))
 	case unix.NFT_MSG_NEWCHAIN, unix.NFT_MSG_DELCHAIN:
 		e.Chain = text(attribute(m.Data[headerSize:], unix.NFTA_CHAIN_NAME))
 	}

@@ -191,7 +191,7 @@ func (c *Conn) compare(want Table) (e edit, err error) {
 
 func (c *Conn) compareElements(id TableID, want Set, exists bool) (SetChange, error) {
 	change := SetChange{Set: want.Name, New: !exists}
-	if want.Dynamic {
+	if want.Dynamic || want.Seeded && exists {
 		return change, nil
 	}
 	var have []Element

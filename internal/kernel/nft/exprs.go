@@ -41,6 +41,9 @@ var (
 	OutLink         = Meta(expr.MetaKeyOIFNAME, unix.IFNAMSIZ)
 	EtherType       = Meta(expr.MetaKeyPROTOCOL, 2)
 	SourceMAC       = payload(expr.PayloadBaseLLHeader, 6, 6)
+	// FrameType differs from EtherType in that it does not look past a VLAN tag.
+	FrameType = payload(expr.PayloadBaseLLHeader, 12, 2)
+	Priority  = Meta(expr.MetaKeyPRIORITY, 4)
 )
 
 // Meta is a property of a packet, of that many bytes.
@@ -58,6 +61,9 @@ func payload(base expr.PayloadBase, offset, size uint32) Field {
 func Transport(offset, size uint32) Field {
 	return payload(expr.PayloadBaseTransportHeader, offset, size)
 }
+
+// Network is some bytes from the start of the network header.
+func Network(offset, size uint32) Field { return payload(expr.PayloadBaseNetworkHeader, offset, size) }
 
 func addressSize(f inet.Family) uint32 { return [2]uint32{4, 16}[f] }
 
@@ -111,7 +117,8 @@ func LinkName(name string) []byte {
 // Port returns a port, or an EtherType, as packets hold it.
 func Port(port uint16) []byte { return binary.BigEndian.AppendUint16(nil, port) }
 
-func word(n uint32) []byte { return binary.NativeEndian.AppendUint32(nil, n) }
+// Word returns a number as marks and priorities are held.
+func Word(n uint32) []byte { return binary.NativeEndian.AppendUint32(nil, n) }
 
 // IsFamily matches the packets of one family in an Inet table.
 func IsFamily(f inet.Family) Exprs { return Meta(expr.MetaKeyNFPROTO, 1).Is(byte(FamilyOf(f))) }
@@ -121,14 +128,17 @@ func connection(key expr.CtKey) Field {
 }
 
 func connectionHas(key expr.CtKey, bits uint32) Exprs {
-	return connection(key).Masked(word(bits)).IsNot(word(0)...)
+	return connection(key).Masked(Word(bits)).IsNot(Word(0)...)
 }
 
 // IsInvalid matches a packet that conntrack cannot place.
 func IsInvalid() Exprs { return connectionHas(expr.CtKeySTATE, expr.CtStateBitINVALID) }
 
 // IsAnswered matches the packets of a connection that has seen both directions.
-func IsAnswered() Exprs { return connection(expr.CtKeySTATE).Is(word(expr.CtStateBitESTABLISHED)...) }
+func IsAnswered() Exprs { return connection(expr.CtKeySTATE).Is(Word(expr.CtStateBitESTABLISHED)...) }
+
+// IsNew matches the packets of a connection that has not been answered.
+func IsNew() Exprs { return connectionHas(expr.CtKeySTATE, expr.CtStateBitNEW) }
 
 // IsEstablished matches the packets of established and related connections.
 func IsEstablished() Exprs {
@@ -146,7 +156,7 @@ func IsToLocal() Exprs {
 	load := func(register uint32) Exprs {
 		return Exprs{&expr.Fib{Register: register, FlagDADDR: true, ResultADDRTYPE: true}}
 	}
-	return Field{4, load}.Is(word(unix.RTN_LOCAL)...)
+	return Field{4, load}.Is(Word(unix.RTN_LOCAL)...)
 }
 
 // withKey loads the concatenation of some fields for an expression that reads it.
@@ -195,20 +205,25 @@ func SetMeta(key expr.MetaKey) Exprs {
 	return Exprs{&expr.Meta{Key: key, SourceRegister: true, Register: first}}
 }
 
+// SetPriority gives the packet a priority.
+func SetPriority(priority uint32) Exprs {
+	return append(Exprs{&expr.Immediate{Register: first, Data: Word(priority)}}, SetMeta(expr.MetaKeyPRIORITY)...)
+}
+
 // MarkConnection sets bits of the connection's mark.
 func MarkConnection(bits uint32) Exprs {
-	marked := connection(expr.CtKeyMARK).bitwise(word(^bits), word(bits))
+	marked := connection(expr.CtKeyMARK).bitwise(Word(^bits), Word(bits))
 	return append(marked.load(first), &expr.Ct{Key: expr.CtKeyMARK, SourceRegister: true, Register: first})
 }
 
 // LacksMark matches unless the packet's mark has all of the bits.
 func LacksMark(bits uint32) Exprs {
-	return Meta(expr.MetaKeyMARK, 4).Masked(word(bits)).IsNot(word(bits)...)
+	return Meta(expr.MetaKeyMARK, 4).Masked(Word(bits)).IsNot(Word(bits)...)
 }
 
 // Unmark clears bits of the packet's mark.
 func Unmark(bits uint32) Exprs {
-	return append(Meta(expr.MetaKeyMARK, 4).Masked(word(^bits)).load(first), SetMeta(expr.MetaKeyMARK)...)
+	return append(Meta(expr.MetaKeyMARK, 4).Masked(Word(^bits)).load(first), SetMeta(expr.MetaKeyMARK)...)
 }
 
 // SNAT gives a connection a source address.
@@ -229,6 +244,19 @@ func NoTrack() Exprs { return Exprs{&expr.Notrack{}} }
 // Count counts in the rule itself.
 func Count() Exprs { return Exprs{&expr.Counter{}} }
 
+// Limit matches that many packets a second, after a burst.
+func Limit(perSecond uint64, burst uint32) Exprs {
+	return Exprs{&expr.Limit{Type: expr.LimitTypePkts, Rate: perSecond, Unit: expr.LimitTimeSecond, Burst: burst}}
+}
+
+// Log sends the packet to whoever listens to an NFLOG group.
+func Log(group uint16, prefix string) Exprs {
+	return Exprs{&expr.Log{Key: 1<<unix.NFTA_LOG_GROUP | 1<<unix.NFTA_LOG_PREFIX, Group: group, Data: []byte(prefix)}}
+}
+
+// Reset drops a TCP packet, and answers it with a reset.
+func Reset() Exprs { return Exprs{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}} }
+
 // Verdict says where a packet goes next. The zero Verdict is none.
 type Verdict struct {
 	Kind  expr.VerdictKind
@@ -245,6 +273,9 @@ var (
 
 // Jump runs a chain and comes back.
 func Jump(chain string) Verdict { return Verdict{expr.VerdictJump, chain, true} }
+
+// Goto runs a chain in place of the rest of this one.
+func Goto(chain string) Verdict { return Verdict{expr.VerdictGoto, chain, true} }
 
 // Then ends a rule with a verdict.
 func Then(v Verdict) Exprs { return Exprs{&expr.Verdict{Kind: v.Kind, Chain: v.Chain}} }

@@ -115,6 +115,9 @@ var (
 	ProtocolType = nftables.TypeInetProto
 	PortType     = nftables.TypeInetService
 	VerdictType  = nftables.TypeVerdict
+	MACType      = nftables.TypeEtherAddr
+	LinkNameType = nftables.TypeIFName
+	PriorityType = nftables.TypeClassID
 )
 
 // AddressType returns the type of a family's addresses.
@@ -131,6 +134,8 @@ type Set struct {
 	Interval bool
 	// Dynamic means that rules fill the set. Its elements are then left alone.
 	Dynamic bool
+	// Seeded means that Elements only fill a set that has to be made. One that exists is left to Update.
+	Seeded bool
 	// Timeout, in whole seconds, is how long an element of a dynamic set lasts.
 	Timeout time.Duration
 	// Size limits the number of elements, if it is not zero.

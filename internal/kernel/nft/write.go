@@ -4,6 +4,7 @@ import (
 	"errors"
 
 	"github.com/google/nftables"
+	"github.com/google/nftables/binaryutil"
 	"github.com/google/nftables/userdata"
 	"golang.org/x/sys/unix"
 
@@ -84,10 +85,14 @@ func (tx *transaction) addChain(c Chain) {
 
 // addSet takes a number, without which the library would use its unguarded global counter.
 func (tx *transaction) addSet(s Set, number uint32) {
-	tx.note(tx.AddSet(&nftables.Set{
+	set := &nftables.Set{
 		Table: tx.table, ID: number, Name: s.Name, KeyType: s.Key, IsMap: s.isMap(), DataType: s.Value,
 		Interval: s.Interval, Dynamic: s.Dynamic, HasTimeout: s.Timeout != 0, Timeout: s.Timeout, Size: s.Size,
-	}, nil))
+	}
+	if s.Key == LinkNameType || s.Key == PriorityType {
+		set.KeyByteOrder = binaryutil.NativeEndian // only for nft's listing
+	}
+	tx.note(tx.AddSet(set, nil))
 }
 
 func (tx *transaction) addRule(chain string, r Rule) {

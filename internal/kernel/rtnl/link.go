@@ -15,8 +15,9 @@ import (
 
 // Kernel constants that package unix lacks.
 const (
-	skipStats      = 1 << 3 // RTEXT_FILTER_SKIP_STATS
-	portForwarding = 3      // BR_STATE_FORWARDING
+	skipStats           = 1 << 3 // RTEXT_FILTER_SKIP_STATS
+	portForwarding      = 3      // BR_STATE_FORWARDING
+	noLinkLocalLearning = 1 << 0 // BR_BOOLOPT_NO_LL_LEARN
 
 	// Places in a link's list of sysctl values.
 	confForwarding, confAcceptRA, confDisableIPv6 = 0, 3, 26
@@ -78,6 +79,8 @@ type Bridge struct {
 	STP bool
 	// SkipsNetfilter says that it does not itself ask for iptables, in some family.
 	SkipsNetfilter bool
+	// LearnsLinkLocal says that frames to 01:80:c2:00:00:0X, which pass no filter, move their source MAC to their port.
+	LearnsLinkLocal bool
 }
 
 // Port holds the settings of a bridge's port.
@@ -201,6 +204,8 @@ func parseBridge(data []byte) (b Bridge) {
 			b.STP = u32(v) != 0
 		case unix.IFLA_BR_NF_CALL_IPTABLES, unix.IFLA_BR_NF_CALL_IP6TABLES:
 			b.SkipsNetfilter = b.SkipsNetfilter || !isSet(v)
+		case unix.IFLA_BR_MULTI_BOOLOPT:
+			b.LearnsLinkLocal = u32(v)&noLinkLocalLearning == 0
 		}
 	}
 	return b
@@ -238,6 +243,14 @@ func (c *Conn) LinkByName(name string) (Link, error) {
 
 // LinkByIndex looks a link up. IsGone tells whether there is none.
 func (c *Conn) LinkByIndex(index int) (Link, error) { return c.link(index, linkQuery(index, nil)) }
+
+// FarLink returns a veth's far end. Like FarAddresses, it does not enter that end's namespace.
+func (c *Conn) FarLink(veth Link) (Link, error) {
+	if veth.NetNSID < 0 {
+		return c.LinkByIndex(veth.Peer)
+	}
+	return c.link("at the far end of "+veth.Name, linkQuery(veth.Peer, intAttribute(unix.IFLA_TARGET_NETNSID, veth.NetNSID)))
+}
 
 func (c *Conn) link(nameOrIndex any, body []byte) (Link, error) {
 	reply, err := c.ask(unix.RTM_GETLINK, 0, body)

@@ -78,9 +78,10 @@ func Hairpin(on bool) Setting {
 		attribute(unix.IFLA_INFO_SLAVE_DATA, boolAttribute(unix.IFLA_BRPORT_MODE, on))))
 }
 
-// FilteredBridge gives a bridge the zero Bridge: no STP, and netfilter for both families.
+// FilteredBridge gives a bridge the zero Bridge: no STP, netfilter for both families, and no learning past it.
 func FilteredBridge() Setting {
-	return setting(linkInfo("bridge", intAttribute(unix.IFLA_BR_STP_STATE, 0),
+	valueAndMask := native.AppendUint32(native.AppendUint32(nil, noLinkLocalLearning), noLinkLocalLearning)
+	return setting(linkInfo("bridge", intAttribute(unix.IFLA_BR_STP_STATE, 0), attribute(unix.IFLA_BR_MULTI_BOOLOPT, valueAndMask),
 		boolAttribute(unix.IFLA_BR_NF_CALL_IPTABLES, true), boolAttribute(unix.IFLA_BR_NF_CALL_IP6TABLES, true)))
 }
 

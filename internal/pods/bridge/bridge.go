@@ -164,7 +164,7 @@ func configure(c *rtnl.Conn, br *rtnl.Link, cfg Config) (changed bool, err error
 		// Once set, even to what it was, the MAC no longer follows the ports.
 		settings = append(settings, rtnl.MAC(mac))
 	}
-	if br.Bridge.SkipsNetfilter || br.Bridge.STP {
+	if br.Bridge != (rtnl.Bridge{}) {
 		settings = append(settings, rtnl.FilteredBridge())
 	}
 	if len(settings) == 0 && br.Up && br.Promiscuous == cfg.Promiscuous {

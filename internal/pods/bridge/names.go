@@ -55,4 +55,7 @@ func DeriveMAC(a netip.Addr) inet.MAC {
 	return inet.MAC{0x1e, sum[0], sum[1], sum[2], sum[3], sum[4]}
 }
 
+// IsDerivedMAC reports whether a MAC belongs to some IPv4 address.
+func IsDerivedMAC(mac inet.MAC) bool { return mac == DeriveMAC(netip.AddrFrom4([4]byte(mac[2:]))) }
+
 func linkLocal(mac inet.MAC) netip.Prefix { return netip.PrefixFrom(mac.LinkLocal(), 64) }

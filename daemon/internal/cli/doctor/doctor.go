@@ -8,8 +8,8 @@ import (
 	"fmt"
 	"io"
 	"strings"
-	"unicode"
 
+	"k3snet.io/k3snet/daemon/internal/cli/terminal"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/pkg/config"
 )
@@ -130,14 +130,14 @@ func (r Report) Print(w io.Writer) error {
 		}
 		fmt.Fprintf(&b, "FAILED %s\n", c.Name)
 		for _, f := range c.Findings[:min(most, len(c.Findings))] {
-			fmt.Fprintf(&b, "  cause: %s\n  fix:   %s\n", plain(f.Cause), plain(f.Fix))
+			fmt.Fprintf(&b, "  cause: %s\n  fix:   %s\n", terminal.Plain(f.Cause), terminal.Plain(f.Fix))
 		}
 		if more := len(c.Findings) - most; more > 0 {
 			fmt.Fprintf(&b, "  and %d more; -o json lists all\n", more)
 		}
 	}
 	for _, reason := range reasons {
-		fmt.Fprintf(&b, "not run: %s: %s\n", strings.Join(notRun[reason], ", "), plain(reason))
+		fmt.Fprintf(&b, "not run: %s: %s\n", strings.Join(notRun[reason], ", "), terminal.Plain(reason))
 	}
 	if r.OK {
 		fmt.Fprintf(&b, "No problems found. Checks passed: %d, not run: %d.\n", count[Passed], count[NotRun])
@@ -146,14 +146,4 @@ func (r Report) Print(w io.Writer) error {
 	}
 	_, err := io.WriteString(w, b.String())
 	return err
-}
-
-// plain keeps text from the API or a pod from steering the terminal.
-func plain(s string) string {
-	return strings.Map(func(r rune) rune {
-		if !unicode.IsGraphic(r) {
-			return ' '
-		}
-		return r
-	}, s)
 }

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"text/tabwriter"
 
+	"k3snet.io/k3snet/daemon/internal/cli/terminal"
 	"k3snet.io/k3snet/daemon/internal/status"
 )
 
@@ -15,7 +16,7 @@ func PrintStatus(w io.Writer, s *status.Status) error {
 	t := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	row := func(cells ...string) {
 		for i, cell := range cells {
-			cells[i] = cmp.Or(plain(cell), "-")
+			cells[i] = cmp.Or(terminal.Plain(cell), "-")
 		}
 		_, _ = fmt.Fprintln(t, strings.Join(cells, "\t")) // Flush reports errors
 	}
@@ -51,6 +52,10 @@ func PrintStatus(w io.Writer, s *status.Status) error {
 		for _, limit := range f.Limits {
 			row("Fast path", limit)
 		}
+	}
+	if p := s.Policy; p != nil {
+		text := fmt.Sprintf("%d policies; pods: %d selected, %d free, %d closed; watching %s", p.Policies, p.Selected, p.Free, p.Closed, p.Watching)
+		row("Policy", text+map[bool]string{true: "; AUDIT ONLY"}[p.Audit])
 	}
 	for _, c := range s.Conditions {
 		if !c.OK {

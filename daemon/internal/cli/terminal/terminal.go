@@ -1,0 +1,17 @@
+// Package terminal prepares text for one.
+package terminal
+
+import (
+	"strings"
+	"unicode"
+)
+
+// Plain keeps text from the API or a pod from steering the terminal.
+func Plain(s string) string {
+	return strings.Map(func(r rune) rune {
+		if !unicode.IsGraphic(r) {
+			return ' '
+		}
+		return r
+	}, s)
+}
