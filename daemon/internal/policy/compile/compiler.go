@@ -79,9 +79,7 @@ func (c *Compiler) Set(in Input, have spec.Scope) (need spec.Scope, taken bool) 
 
 	last, lastInterest, lastSubjects := c.in, c.interest, c.subjectOf
 	c.in, c.subjectOf, c.subjects, c.interest, c.stale = in, subjectOf, subjects, interest, true
-	sameGroups := maps.EqualFunc(interest.groups, lastInterest.groups, func(group, group) bool { return true })
-	sameInterest := sameGroups && interest.wary == lastInterest.wary && maps.Equal(interest.names, lastInterest.names)
-	if c.segments == nil || !sameInterest || in.World != last.World || !slices.Equal(in.PodCIDRs, last.PodCIDRs) {
+	if c.segments == nil || !interest.equal(lastInterest) || in.World != last.World || !slices.Equal(in.PodCIDRs, last.PodCIDRs) {
 		c.reclassify(lastInterest, last)
 	}
 
@@ -118,11 +116,11 @@ func (c *Compiler) reclassify(lastInterest interest, last Input) {
 	c.segments, c.narrowed = segments, c.narrowed || changed
 
 	// A node that joins mostly ends here.
-	sameNames := maps.Equal(c.interest.names, lastInterest.names)
 	sameNamespaces := reflect.ValueOf(c.in.World.Namespaces).UnsafePointer() == reflect.ValueOf(last.World.Namespaces).UnsafePointer()
-	if !changed && sameNames && sameNamespaces && len(added) == 0 && len(c.interest.groups) == len(lastInterest.groups) {
+	if !changed && sameNamespaces && c.interest.equal(lastInterest) {
 		return
 	}
+	sameNames := maps.Equal(c.interest.names, lastInterest.names)
 	for pod, p := range c.profiles {
 		if c.match(pod, p, added); !sameNames {
 			p.class = nil

@@ -144,6 +144,11 @@ func (in *interest) add(step verdict.Step, groups []group, d spec.Direction) {
 	in.everyPod = in.everyPod || in.wary || named && (step.AllPeers || byAddress)
 }
 
+func (in interest) equal(other interest) bool {
+	sameGroups := maps.EqualFunc(in.groups, other.groups, func(group, group) bool { return true })
+	return sameGroups && in.wary == other.wary && maps.Equal(in.names, other.names)
+}
+
 // fewNamespaces is how many are watched one by one, before one watch of all Pods takes their place.
 const fewNamespaces = 8
 
@@ -178,12 +183,9 @@ func (c *Compiler) table(s *subject, d spec.Direction, peer *class) *table {
 		return t
 	}
 	matches := map[int]verdict.Match{}
-	for i, groups := range side.groups {
-		if !peer.unclaimed {
-			break
-		}
-		for _, g := range groups {
-			if g.Pods != nil {
+	if peer.unclaimed {
+		for i, groups := range side.groups {
+			if slices.ContainsFunc(groups, func(g group) bool { return g.Pods != nil }) {
 				matches[i] = verdict.Maybe
 			}
 		}

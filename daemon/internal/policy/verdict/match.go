@@ -173,12 +173,12 @@ type Names struct {
 
 // MatchPort says whether a rule covers a port.
 func MatchPort(r *spec.Rule, port Port, names Names) (m Match) {
-	if r.AllPorts {
-		return Yes
+	if r.AllPorts || !HasPorts(port.Protocol) {
+		return matchIf(r.AllPorts)
 	}
 	for _, p := range r.Ports {
 		switch {
-		case p.Protocol != port.Protocol && (p.Protocol != 0 || !HasPorts(port.Protocol)):
+		case p.Protocol != port.Protocol && p.Protocol != 0:
 		case p.Name == "" && p.First <= port.Number && port.Number <= p.Last:
 			return Yes
 		case p.Name == "":
