@@ -48,7 +48,7 @@ func BenchmarkChange(b *testing.B) {
 			for b.Loop() {
 				take()
 			}
-			b.ReportMetric(float64(len(c.entries)), "entries")
+			b.ReportMetric(float64(len(slices.Collect(c.Entries))), "entries")
 		})
 		b.Run(name+"policy", func(b *testing.B) {
 			for i := 0; b.Loop(); i++ {

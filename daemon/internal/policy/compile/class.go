@@ -100,11 +100,11 @@ func (c *Compiler) segmentOf(a netip.Addr) segment {
 	return c.segments[i]
 }
 
-func (c *Compiler) netEntries(to []Entry) []Entry {
-	for i, s := range c.segments {
+func netEntries(segments []segment) (to []Entry) {
+	for i, s := range segments {
 		last := netipx.PrefixLastIP(netip.PrefixFrom(s.first, 0))
-		if next := i + 1; next < len(c.segments) && !c.segments[next].first.IsUnspecified() {
-			last = c.segments[next].first.Prev()
+		if next := i + 1; next < len(segments) && !segments[next].first.IsUnspecified() {
+			last = segments[next].first.Prev()
 		}
 		to = append(to, Entry{Map: Nets, Addr: s.first, Last: last, Value: s.vacant.number})
 	}

@@ -194,10 +194,7 @@ func (s *story) lookUp(own netip.Addr, d spec.Direction, peer netip.Addr, port v
 	if local, judged := s.c.Local(peer); judged {
 		class = local.Class
 	}
-	for _, e := range s.c.entries {
-		if e.Map != Nets {
-			break
-		}
+	for _, e := range netEntries(s.c.segments) {
 		if key := (Entry{Map: Nets, Addr: e.Addr, Last: e.Last}); class == 0 && !peer.Less(e.Addr) && !e.Last.Less(peer) {
 			class = s.maps[key]
 		}

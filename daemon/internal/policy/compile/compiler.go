@@ -10,7 +10,6 @@ import (
 	"k3snet.io/k3snet/daemon/internal/policy/spec"
 	"k3snet.io/k3snet/daemon/internal/policy/verdict"
 	"k3snet.io/k3snet/internal/inet"
-	"k3snet.io/k3snet/internal/kernel"
 )
 
 // Input is all that the entries depend on, but for the remote Pods. It is not changed afterwards.
@@ -47,9 +46,9 @@ type Compiler struct {
 	tables  map[string]*table
 	numbers numbers
 
-	// entries are all but those of Pods, as of the last Changes. stale says that they are to be worked out again.
-	entries []Entry
-	stale   bool
+	// output is as of the last Changes. stale says that it is to be worked out again.
+	output output
+	stale  bool
 	// moved has the class that addresses had at the last Changes.
 	moved map[netip.Addr]*class
 	// narrowed is set if something may have lost a permission since then.
@@ -128,131 +127,6 @@ func (c *Compiler) reclassify(lastInterest interest, last Input) {
 	}
 	for a, p := range c.peers {
 		c.classify(a, p, false)
-	}
-}
-
-// Changes returns how the entries differ from those at the last call, and whether a connection may have lost its permission.
-func (c *Compiler) Changes() (added, removed []Entry, narrowed bool) {
-	if c.segments == nil {
-		return nil, nil, false
-	}
-	for a, from := range c.moved {
-		to := c.peers[a].class
-		if from == to {
-			continue
-		}
-		if from != nil {
-			removed = append(removed, Entry{Map: Pods, Addr: a, Value: from.number})
-		}
-		if to != nil {
-			added = append(added, Entry{Map: Pods, Addr: a, Value: to.number})
-		}
-		vacant := c.segmentOf(a).vacant
-		c.narrowed = c.narrowed || c.mayNarrow(cmp.Or(from, vacant), cmp.Or(to, vacant))
-	}
-	if c.stale {
-		entries := c.build()
-		more, fewer := kernel.Difference(c.entries, entries)
-		c.entries, added, removed = entries, append(added, more...), append(removed, fewer...)
-	}
-	narrowed = c.narrowed
-	c.moved, c.stale, c.narrowed = map[netip.Addr]*class{}, false, false
-	return added, removed, narrowed
-}
-
-func (c *Compiler) mayNarrow(from, to *class) bool {
-	for _, s := range c.subjects {
-		for _, d := range []spec.Direction{spec.Ingress, spec.Egress} {
-			if was, is := c.table(s, d, from), c.table(s, d, to); was != is && was.number != Deny && is.number != Allow {
-				return true
-			}
-		}
-	}
-	return false
-}
-
-// build works out all entries but those of Pods, and forgets what they do not use.
-func (c *Compiler) build() []Entry {
-	stranger := c.class(nil, nil, false)
-	live := map[*class]bool{stranger: true}
-	for _, s := range c.segments {
-		live[s.vacant], live[s.base] = true, true
-	}
-	for _, class := range c.local {
-		live[class] = true
-	}
-	for _, class := range c.classes {
-		if class.built = live[class] || class.users > 0; class.built {
-			live[class] = true
-		}
-	}
-
-	entries, used := c.netEntries(nil), map[*table]bool{}
-	for a := range c.local {
-		s := c.subjectOf[c.in.Local[a].Identity]
-		for d := spec.Ingress; s != nil && d <= spec.Egress; d++ {
-			rest := c.table(s, d, stranger)
-			entries, used[rest] = append(entries, Entry{Map: Rest, Direction: d, Addr: a, Value: rest.number}), true
-			for class := range live {
-				if t := c.table(s, d, class); t != rest {
-					entries, used[t] = append(entries, Entry{Map: Rows, Direction: d, Addr: a, Number: class.number, Value: t.number}), true
-				}
-			}
-		}
-	}
-	for t := range used {
-		entries = t.entries(entries)
-	}
-	c.collect(live)
-	return entries
-}
-
-func (c *Compiler) collect(live map[*class]bool) {
-	for key, class := range c.classes {
-		if !live[class] {
-			delete(c.classes, key)
-			delete(c.numbers, class.number)
-		}
-	}
-	for pod, p := range c.profiles {
-		if _, local := c.subjectOf[pod]; p.users == 0 && !local {
-			delete(c.profiles, pod)
-		} else if !live[p.class] {
-			p.class = nil
-		}
-	}
-	tables, rules := map[*table]bool{}, map[*spec.Rule]bool{}
-	for _, s := range c.subjects {
-		for _, side := range s.sides {
-			maps.DeleteFunc(side.tables, func(class *class, _ *table) bool { return !live[class] })
-			for _, t := range side.tables {
-				tables[t] = true
-			}
-			for _, step := range side.steps {
-				rules[step.Rule] = true
-			}
-		}
-	}
-	for key, t := range c.tables {
-		if !tables[t] {
-			delete(c.tables, key)
-			delete(c.numbers, t.number)
-		}
-	}
-	maps.DeleteFunc(c.groupCache, func(r *spec.Rule, _ []group) bool { return !rules[r] })
-}
-
-// Entries yields all entries, as of the last Changes if nothing has happened since.
-func (c *Compiler) Entries(yield func(Entry) bool) {
-	for _, e := range c.entries {
-		if !yield(e) {
-			return
-		}
-	}
-	for a, p := range c.peers {
-		if p.class != nil && !yield(Entry{Map: Pods, Addr: a, Value: p.class.number}) {
-			return
-		}
 	}
 }
 

@@ -46,6 +46,7 @@ type side struct {
 	anyone  []int
 	byGroup map[digest][]int
 	tables  map[*class]*table
+	rows    *rows
 }
 
 func (c *Compiler) newSubject(policies []*spec.Policy, ports []spec.NamedPort) *subject {
@@ -74,12 +75,18 @@ func (c *Compiler) newSubject(policies []*spec.Policy, ports []spec.NamedPort) *
 // subjectsOf returns the subject of each pod whose namespace is known: nil if no policy selects it.
 func (c *Compiler) subjectsOf(in Input) (byPod map[*spec.Identity]*subject, all []*subject) {
 	byPod = map[*spec.Identity]*subject{}
+	unchanged := in.World == c.in.World && slices.Equal(in.Policies, c.in.Policies)
 	add := func(pod *spec.Identity) {
 		namespace, known := in.World.Namespaces[pod.Namespace]
 		if _, done := byPod[pod]; done || !known {
 			return
 		}
-		policies := verdict.Selecting(in.Policies, pod, namespace)
+		var policies []*spec.Policy
+		if last, seen := c.subjectOf[pod]; !seen || !unchanged {
+			policies = verdict.Selecting(in.Policies, pod, namespace)
+		} else if last != nil {
+			policies = last.policies
+		}
 		if len(policies) == 0 {
 			byPod[pod] = nil
 			return
