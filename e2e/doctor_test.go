@@ -280,7 +280,7 @@ END`
 		cases = append(cases, []rules{
 			{tool + " closed", fmt.Sprintf(ufw, tool, "--dport 53"), "", "foreign-firewall", `policy of chain INPUT .* drops incoming vxlan \(UDP port 8472\)`},
 			{tool + " open", fmt.Sprintf(ufw, tool, "--dport 8472"), "", "", ""},
-			{tool + " open to NEW", fmt.Sprintf(ufw, tool, "--dport 8472 -m conntrack --ctstate NEW"), "", "foreign-firewall", "vxlan.conntrack"},
+			{tool + " open to NEW", fmt.Sprintf(ufw, tool, "--dport 8472 -m conntrack --ctstate NEW"), "", "", ""},
 			{tool + " docker", fmt.Sprintf(docker, tool), "", "", ""},
 			{tool + " no accept", fmt.Sprintf(docker, tool), "--iptables-forward-rules=false", "forward-accept", "FORWARD accept is off, and the policy of chain FORWARD"},
 			{tool + " reject", fmt.Sprintf("%[1]s -N SITE; %[1]s -A SITE -d 10.42.0.0/16 -j REJECT; %[1]s -A FORWARD -j SITE", tool), "", "foreign-firewall", "rule 1 of chain SITE .* rejects"},

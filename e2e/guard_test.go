@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 	"strings"
 	"testing"
 
@@ -271,4 +272,20 @@ func TestWorksWithNoIPTablesAndNoDefaultRoute(t *testing.T) {
 	l.Must(healthz(l.Nodes[0]))
 	l.Nodes[0].Sh("iptables-nft -P FORWARD DROP")
 	l.Eventually("the missing command is named", func() error { return failsWith(healthz(l.Nodes[0]), "iptables-nft is not in PATH") })
+}
+
+func TestGuardsDoWithoutU32(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Options{Nodes: 2, NoDaemon: true, Args: []string{"--firewall-mode=iptables"}})
+	n1, n2 := l.Nodes[0], l.Nodes[1]
+	n1.WriteFile("/opt/lacking/iptables-nft-restore", `#!/bin/sh
+sed 's/-m u32/-m absent/' | `+lab.Need(t, "iptables-nft-restore")+` "$@"`)
+	n1.Sh("cd /opt/lacking; chmod +x *")
+	n1.Env = []string{"PATH=/opt/lacking:" + os.Getenv("PATH")}
+	l.StartDaemons()
+	n1.WaitLog("load the module xt_u32")
+	l.CheckTraffic()
+	if delivered := tunnelTo(n2.Pod().Host, n1, lab.V4, n1.Gateway(lab.V4)); delivered() {
+		t.Error("a pod's VXLAN was delivered")
+	}
 }

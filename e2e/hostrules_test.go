@@ -217,12 +217,18 @@ func TestOuterPacketsLeaveByTheNamedUplinkOnly(t *testing.T) {
 		l.WaitMesh()
 		n1.Plug(l.AddFarNetwork(), "public", "192.168.78.11/24")
 		capture := n1.Capture("public")
+		n1.StopDaemon()
 		n1.Sh("ip route del default; ip route del 192.168.77.0/24; ip route add default via 192.168.78.1")
 		l.Must(n1.Pod().Unreachable(n2.Pod().IP(lab.V4)))
+		// The daemon sends them by the uplink all the same, as flannel does.
+		n1.StartDaemon()
+		l.WaitMesh()
 		if leaked := capture.Stop().UDP(8472); len(leaked) > 0 || metricSum(n1, `k3snet_dropped_packets_total{kind="cleartext"}`) == 0 {
 			t.Errorf("%d packets left by the other link, or no drop was counted", len(leaked))
 		}
+		n1.Sh("ip link set eth0 arp off; ip neigh flush dev eth0")
 		wantFinding(n1, "route-lookups", "out of public instead of the uplink eth0")
+		n1.Sh("ip link set eth0 arp on; ip neigh flush dev eth0 nud all")
 
 		// With a default route of its own, the uplink is one of two NICs to the same network.
 		n1.Sh("ip route add default via 192.168.77.1 dev eth0 onlink metric 100")

@@ -222,7 +222,9 @@ func TestVPNLikeTailscale(t *testing.T) {
 	}
 	l.Must(n1.Pod().PingSize(n2.Pod().IP(lab.V6), 1280))
 	waitPeer(n1, n2.Name, "ok", "")
-	wantOnly(n1, "conditions", "^[^\n]*PodMTU: .* sent in fragments[^\n]*\n$")
+	n1.WaitLog("large packets are sent in fragments")
+	wantNoFinding(n1)
+	l.Must(healthz(n1))
 	if frames := public.Stop().UDP(8472); len(frames) > 0 {
 		t.Errorf("%d VXLAN packets went around the VPN", len(frames))
 	}
@@ -255,6 +257,10 @@ func TestSettingsOfTheLinksThatPodsUse(t *testing.T) {
 	wantFinding(n, "pod-egress", "routing rules give the pods of 10.42.1.0/24 none", l.SourceFlag())
 	n.Sh("ip rule del pref 100; ip route del default; ip -6 route del default")
 	wantFinding(n, "pod-egress", "no default route", l.SourceFlag())
+	n.Sh("ip route add 198.51.100.0/24 via 192.168.77.1")
+	if said := diagnose(n, lab.Cmd{Args: []string{l.SourceFlag()}}).says("pod-egress"); said != "" {
+		t.Errorf("of a host that is meant to reach only some networks, doctor says:\n%s", said)
+	}
 }
 
 func TestRuleThatDivertsPodsIsNamed(t *testing.T) {

@@ -214,11 +214,16 @@ func TestClusterCIDRCannotHideTheAPI(t *testing.T) {
 	t.Parallel()
 	l := lab.New(t, lab.Options{Nodes: 1, API: true, NoDaemon: true})
 	n1 := l.Nodes[0]
-	_, err := n1.Command(l.SourceFlag(), "--cluster-cidr=10.42.0.0/16,192.168.79.0/24")
+	const wide = "--cluster-cidr=10.42.0.0/16,192.168.79.0/24"
+	_, err := n1.Command(l.SourceFlag(), wide, "--backend=wireguard")
 	l.Must(failsWith(err, "covers the API server's address"))
 	// A server known by name gets past that check. Correcting the range must help.
 	n1.Sh("ip route add unreachable 192.168.79.0/24 proto 107")
 	n1.StartDaemon()
+	// Without WireGuard such a range does no harm.
+	n1.RestartDaemon(wide)
+	l.AddNode(lab.NodeOptions{}).StartDaemon()
+	l.WaitMesh()
 }
 
 func TestOlderNodesAnnotationEvictsNobody(t *testing.T) {

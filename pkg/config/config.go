@@ -198,6 +198,8 @@ const (
 type Firewall struct {
 	Mode          FirewallMode
 	AcceptForward bool
+	// AcceptRouted widens that to new connections that other hosts route to pods.
+	AcceptRouted bool
 }
 
 // FirewallMode is the kernel interface that holds the rules.

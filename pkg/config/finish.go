@@ -64,6 +64,8 @@ func (l *loader) warnOfIdleSettings() {
 			l.warnf("%s has no effect with the %s backend", from.name, c.Backend)
 		case o.key == "vxlan.extraPeerCIDRs" && !c.VXLAN.PeerFilter:
 			l.warnf("%s has no effect while vxlan.peerFilter is false", from.name)
+		case o.key == "firewall.acceptRouted" && !c.Firewall.AcceptForward:
+			l.warnf("%s has no effect while firewall.acceptForward is false", from.name)
 		case section == "masquerade" && o.kind != kindBool && c.Masquerade.PerFamily == PerFamily{}:
 			l.warnf("%s has no effect while masquerade is off", from.name)
 		case o.key == "node.masqueradeAddresses" && slices.ContainsFunc(c.Node.MasqueradeAddresses, unmasqueraded):

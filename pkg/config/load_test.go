@@ -131,6 +131,7 @@ func TestEachOption(t *testing.T) {
 		"masquerade.nonMasqueradeCIDRs": {"0.0.0.0/0", func(c *Config) { c.Masquerade.NonMasqueradeCIDRs = cidrs("0.0.0.0/0") }},
 		"masquerade.randomPorts":        {"all", func(c *Config) { c.Masquerade.RandomPorts = RandomPortsAll }},
 		"firewall.mode":                 {"iptables", func(c *Config) { c.Firewall.Mode = FirewallIPTables }},
+		"firewall.acceptRouted":         {"true", func(c *Config) { c.Firewall.AcceptRouted = true }},
 		"firewall.acceptForward":        {"false", func(c *Config) { c.Firewall.AcceptForward = false }},
 		"hostPortAddresses":             {"primary,192.0.2.9", func(c *Config) { c.HostPorts.Primary, c.HostPorts.CIDRs = true, cidrs("192.0.2.9/32") }},
 		"hostPortLoopback":              {"true", func(c *Config) { c.HostPorts.Loopback = true }},

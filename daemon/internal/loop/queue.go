@@ -29,6 +29,8 @@ const (
 	Pods
 	// NAT is the host's own rules in iptables' nat tables.
 	NAT
+	// Silence is raised when a peer begins to fail.
+	Silence
 	// Poll is raised every two seconds, for what sends no notification.
 	Poll
 

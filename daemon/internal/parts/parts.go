@@ -68,6 +68,7 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 		{Part: &routing.Forwarding{}, On: loop.Forwarding | loop.Sysctls, Step: prepare},
 		{Part: routes, On: loop.Routes, Step: prepare},
 		{Part: &fw.StaleFlows, Beside: true},
+		{Part: &firewall.Tracking{Settled: cfg.VXLAN.Conntrack}, On: loop.Silence, Always: true, Beside: true},
 		{Part: &fw.Exemptions, On: loop.NAT, Step: prepare, Beside: true},
 		{Part: &fw.Accept, On: loop.Forward, Step: prepare, Beside: true},
 		{Part: bridge, On: loop.Pods, Step: prepare, Beside: true, Stays: true},

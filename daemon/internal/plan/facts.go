@@ -17,6 +17,8 @@ type Facts struct {
 	// PortsIn names the flavour of iptables that host ports belong in, if any.
 	PortsIn string
 	HostNAT ruleset.HostNAT
+	// TrackVXLAN is set if the host's firewall drops outer packets that are not tracked.
+	TrackVXLAN bool
 
 	// Name is this node's. Nodes are sorted by name.
 	Name  string

@@ -24,6 +24,8 @@ type Network struct {
 	// Self is this node as it was when it last had usable podCIDRs.
 	Self     *Node
 	PodCIDRs []netip.Prefix
+	// PodsOnly are the cluster CIDRs that hold no node, gateway or API server.
+	PodsOnly []netip.Prefix
 	Uplink   *Uplink
 	Offer    Offer
 	// Links names the host's own links that pod traffic arrives on.
@@ -46,7 +48,7 @@ type Network struct {
 
 	// Pods is what the bridge and the plugin go by.
 	Pods layout.PodSettings
-	// MTUWarning is set if the underlay is too small for IPv6 pods.
+	// MTUWarning is set if the underlay is too small for IPv6 pods. It wraps ErrLost if that costs packets.
 	MTUWarning error
 	// SubnetEnv is the content of flannel's subnet.env.
 	SubnetEnv string
@@ -60,7 +62,11 @@ func makeNetwork(f Facts, self *Node, peers *peerTable) *Network {
 		DevicesKnown: f.Devices != nil,
 		WireGuard:    WireGuardSettings{PrivateKey: f.WireGuardKey.Private, Keepalive: cfg.WireGuard.Keepalive},
 	}
-	n.Links, n.Overlap = f.Host.podLinks(n.Uplink), from.overlap()
+	n.PodsOnly = slices.DeleteFunc(slices.Clone(cfg.ClusterCIDRs), func(c netip.Prefix) bool {
+		return from.holdsHosts(c) || count.amongPods[inet.FamilyOf(c.Addr())] > 0
+	})
+	n.Links, n.Overlap = f.Host.podLinks(n.Uplink), from.overlap(n.PodsOnly)
+	n.bindTunnels(f)
 	preferred := n.Offer.Paths[0]
 	n.ByUplink = count.untunnelled > 0 || preferred.Untunnelled() || n.Offer.Accepts(Probed)
 	// We use a peer's stand-in exactly when that peer uses ours.

@@ -53,6 +53,9 @@ type Hop struct {
 	Gateway netip.Addr
 	Link    int
 	Probe   bool
+
+	// amongPods is set if Endpoint lies in a cluster CIDR.
+	amongPods bool
 }
 
 // Disagrees reports whether the peer's Problem is that the nodes' settings differ.
@@ -97,6 +100,7 @@ func (v *viewpoint) draftHops(peer *Peer) {
 			continue // no pod here could use the route
 		}
 		h, err := v.choose(&offer, r)
+		h.amongPods = inet.Contains(v.cfg.ClusterCIDRs, h.Endpoint)
 		if err == nil {
 			err = v.checkEndpoint(peer, h)
 		}
@@ -144,7 +148,7 @@ func (v *viewpoint) checkEndpoint(peer *Peer, h Hop) error {
 		return nil
 	case inet.Contains(peer.Ranges, h.Endpoint):
 		return fmt.Errorf("its address %s lies in its own podCIDR", h.Endpoint)
-	case inet.Contains(v.cfg.ClusterCIDRs, h.Endpoint):
+	case h.amongPods && !v.mayLieAmongPods(peer.Node, h.Endpoint):
 		return fmt.Errorf("its address %s lies in the cluster CIDRs, which must hold only pods", h.Endpoint)
 	case h.Endpoint == v.offer.Local[f]:
 		peer.Duplicate = v.name
@@ -155,6 +159,12 @@ func (v *viewpoint) checkEndpoint(peer *Peer, h Hop) error {
 		return errors.New("it has this node's tunnel MAC")
 	}
 	return nil
+}
+
+// mayLieAmongPods lets no mere annotation take a cluster CIDR out of Network.PodsOnly.
+func (v *viewpoint) mayLieAmongPods(n *Node, a netip.Addr) bool {
+	sharedAnyway := slices.ContainsFunc(v.cfg.ClusterCIDRs, func(c netip.Prefix) bool { return c.Contains(a) && v.holdsHosts(c) })
+	return v.cfg.Backend != config.BackendWireGuard && (sharedAnyway || n.reports(a))
 }
 
 // outside deletes the addresses that lie in ranges.

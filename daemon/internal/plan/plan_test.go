@@ -207,7 +207,7 @@ func TestOwnRangeThatCannotWork(t *testing.T) {
 	for want, spoil := range map[string]func(*Facts){
 		"--pod-cidr is":           func(in *Facts) { in.Config.Node.PodCIDRs = prefixes("10.9.0.0/24") },
 		"outside the cluster":     func(in *Facts) { in.Config.ClusterCIDRs = prefixes("10.244.0.0/16") },
-		"the node's own network":  func(in *Facts) { in.Host.Links[0].Addresses = prefixes("192.168.1.1/24", "10.42.0.1/16") },
+		"the node's own network":  func(in *Facts) { in.Host.Links[0].Addresses = prefixes("192.168.1.1/24", "10.42.1.7/16") },
 		"IP family is turned off": func(in *Facts) { in.Config.Families = config.PerFamily{} },
 	} {
 		in := node(1, "vxlan", "192.168.1.1/24")

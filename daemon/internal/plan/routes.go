@@ -30,7 +30,7 @@ type Neighbour struct {
 }
 
 func (n *Network) rejects(cfg *config.Config, external bool) (routes []Route) {
-	for _, c := range cfg.ClusterCIDRs {
+	for _, c := range n.PodsOnly {
 		// Where the network routes for us, the default route is the way to pods.
 		if external || !n.Has(inet.FamilyOf(c.Addr())) {
 			continue

@@ -114,8 +114,18 @@ func inUse(cfg *config.Config, ranges []netip.Prefix) []netip.Prefix {
 	return slices.DeleteFunc(slices.Clone(ranges), off)
 }
 
+// holdsHosts reports whether a range holds the API server, or an address or gateway of the uplink.
+func (v *viewpoint) holdsHosts(r netip.Prefix) bool {
+	return r.Contains(v.apiServer) || v.uplink.harm(r) != ""
+}
+
 func (v *viewpoint) checkOwnRanges() error {
-	for _, r := range slices.Concat(v.podCIDRs, v.cfg.ClusterCIDRs) {
+	ranges := v.podCIDRs
+	if v.cfg.Backend == config.BackendWireGuard {
+		// It lets nothing for a cluster CIDR leave in clear.
+		ranges = slices.Concat(ranges, v.cfg.ClusterCIDRs)
+	}
+	for _, r := range ranges {
 		if r.Contains(v.apiServer) {
 			return fmt.Errorf("%w: the pod range %s covers the API server's address %s; narrow it to what pods use", ErrMisconfigured, r, v.apiServer)
 		}
@@ -132,8 +142,8 @@ func (v *viewpoint) checkOwnRanges() error {
 
 // overlap names a pod range that hides a part of the uplink's network, where
 // nothing is known to be. The longer prefix wins.
-func (v *viewpoint) overlap() error {
-	for _, r := range slices.Concat(v.cfg.ClusterCIDRs, v.podCIDRs) {
+func (v *viewpoint) overlap(podsOnly []netip.Prefix) error {
+	for _, r := range slices.Concat(podsOnly, v.podCIDRs) {
 		if i := slices.IndexFunc(v.uplink.Networks, r.Overlaps); i >= 0 {
 			return fmt.Errorf("the pod range %s overlaps the node's own network %s, so hosts in both cannot be reached",
 				r, v.uplink.Networks[i])

@@ -6,6 +6,8 @@ import (
 	"net/netip"
 	"reflect"
 	"slices"
+
+	"k3snet.io/k3snet/internal/inet"
 )
 
 // peerTable keeps all peers planned. A peer's plan depends on the viewpoint and
@@ -26,6 +28,8 @@ type peerTable struct {
 // hopCount counts the hops that have an effect on the node as a whole.
 type hopCount struct {
 	external, untunnelled, secondWireGuard, standIns, candidates int
+	// amongPods are those whose endpoint lies in a cluster CIDR, by its family.
+	amongPods [2]int
 }
 
 func (c *hopCount) add(peer *Peer, by int) {
@@ -40,6 +44,7 @@ func (c *hopCount) add(peer *Peer, by int) {
 		count(&c.secondWireGuard, h.Tunnel == WireGuard6Name)
 		count(&c.standIns, IsStandIn(h.Gateway))
 		count(&c.candidates, h.candidate())
+		count(&c.amongPods[inet.FamilyOf(h.Endpoint)], h.amongPods)
 	}
 }
 

@@ -2,6 +2,7 @@ package plan
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net/netip"
 	"time"
@@ -31,6 +32,8 @@ type Tunnel struct {
 	GBP               bool
 	MAC               inet.MAC
 	NoChecksumOffload bool
+	// Via, if not zero, is the link that outer packets take whatever the host's routes say.
+	Via int
 }
 
 // WireGuardSettings hold for all WireGuard devices and peers.
@@ -116,6 +119,9 @@ func (v *viewpoint) tunnels(devices map[string]Device, secondWireGuard bool) (tu
 	return tunnels
 }
 
+// ErrLost is the fate of large IPv6 packets on a narrow underlay that has no IPv4.
+var ErrLost = errors.New("lost, since VXLAN is sent in fragments only over IPv4")
+
 // podMTU returns that of new pods. adopted is set if flannel's pods may still run.
 func (v *viewpoint) podMTU(tunnels []Tunnel, adopted bool) (mtu int, warning error) {
 	fits, native := v.offer.MTU, underlays(v.podCIDRs, v.offer.Public)
@@ -136,10 +142,10 @@ func (v *viewpoint) podMTU(tunnels []Tunnel, adopted bool) (mtu int, warning err
 	if !v.has(inet.IPv6) || room >= minIPv6MTU {
 		return mtu, nil
 	}
-	fate := "sent in fragments"
+	fate := errors.New("sent in fragments")
 	if v.offer.Paths[0] == VXLAN && !v.offer.Local[inet.IPv4].IsValid() && tooNarrow(v.offer.MTU) {
-		fate = "lost, since VXLAN is sent in fragments only over IPv4"
+		fate = ErrLost
 	}
-	return max(mtu, minIPv6MTU), fmt.Errorf("only %d bytes fit a pod's packet, but IPv6 needs %d: large packets are %s",
+	return max(mtu, minIPv6MTU), fmt.Errorf("only %d bytes fit a pod's packet, but IPv6 needs %d: large packets are %w",
 		room, minIPv6MTU, fate)
 }

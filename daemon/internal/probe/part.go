@@ -27,7 +27,7 @@ type Part struct {
 	Explain func(netip.Prefix) (cause, fix string)
 
 	// unannounced has the topics that change without any notification, and so are
-	// raised when a peer begins to fail. Nothing else is read again: in a large
+	// raised when a peer begins to fail. Little else is read again: in a large
 	// cluster, some peer is always failing.
 	unannounced atomic.Uint32
 	last        *plan.Network
@@ -41,7 +41,7 @@ func (p *Part) Watch(ctx context.Context, e loop.Events) error {
 		p.Prober.Run(ctx, func(c Change) {
 			e.Wake()
 			if c.Fault {
-				e.Raise(loop.Topic(p.unannounced.Load()))
+				e.Raise(loop.Silence | loop.Topic(p.unannounced.Load()))
 			}
 		})
 		return nil

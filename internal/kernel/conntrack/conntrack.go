@@ -69,6 +69,11 @@ func (f Filter) passes(flow Flow) bool {
 	return byTuple && (flow.Masqueraded || !f.Masqueraded) && (!flow.Answered || !f.Unanswered)
 }
 
+// Each calls see for every flow. see must not use c.
+func Each(c *nft.Conn, see func(Flow)) error {
+	return walk(c, Filter{}, func(f Flow, _ []byte) { see(f) })
+}
+
 // Delete deletes the chosen flows.
 func Delete(c *nft.Conn, filter Filter, chosen func(Flow) bool) error {
 	return change(c, filter, chosen, requestDelete)

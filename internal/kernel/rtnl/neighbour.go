@@ -18,6 +18,8 @@ type Neighbour struct {
 	Link int
 	MAC  inet.MAC
 	FDB  bool
+	// Via, in a forwarding entry, is the link that the outer packets are bound to, or zero.
+	Via int
 	// Permanent is true of every entry that Replace has written.
 	Permanent bool
 }
@@ -42,6 +44,9 @@ func (n Neighbour) encode(b []byte, remove bool) (netlink.HeaderType, []byte) {
 		b = appendNeighbourHeader(b, family(n.Addr), n.Link, unix.NUD_PERMANENT, 0)
 	}
 	b = appendAttribute(appendAttribute(b, unix.NDA_DST, n.Addr.AsSlice()), unix.NDA_LLADDR, n.MAC[:])
+	if n.Via != 0 {
+		b = appendUint32(b, unix.NDA_IFINDEX, uint32(n.Via))
+	}
 	if remove {
 		return unix.RTM_DELNEIGH, b
 	}
@@ -60,6 +65,8 @@ func ParseNeighbour(body []byte) (n Neighbour, ok bool) {
 			n.Addr = addrOf(v)
 		case unix.NDA_LLADDR:
 			copy(n.MAC[:], v)
+		case unix.NDA_IFINDEX:
+			n.Via = intOf(v)
 		}
 	}
 	return n, n.Addr.IsValid()

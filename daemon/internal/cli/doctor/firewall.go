@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"k3snet.io/k3snet/daemon/internal/cli/rulewalk"
 	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/daemon/internal/rulewalk"
 	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/kernel/nft"
@@ -28,8 +28,6 @@ type blockage struct {
 	flows []string
 	// port is the tunnel's, if its own packets are dropped.
 	port uint16
-	// needsTracking is set if they would pass with a state.
-	needsTracking bool
 }
 
 // flows returns one of each kind, for each family and path. A range's network
@@ -48,7 +46,7 @@ func (f *facts) flows() (flows []flow) {
 		family := inet.FamilyOf(own.Addr())
 		outside := netip.MustParseAddr([2]string{"203.0.113.1", "2001:db8::1"}[family])
 		if f.cfg.Masquerade.For(outside) {
-			forwarded("traffic from pods to the outside", bridge, f.linkTowards(outside), own.Addr(), outside)
+			forwarded("traffic from pods to the outside", bridge, rulewalk.Towards(f.conn, outside), own.Addr(), outside)
 		}
 		for _, p := range f.status.Peers {
 			for _, r := range p.Routes {
@@ -57,7 +55,7 @@ func (f *facts) flows() (flows []flow) {
 					continue
 				}
 				seen[kind] = true
-				far := f.linkTowards(r.PodCIDR.Addr().Next())
+				far := rulewalk.Towards(f.conn, r.PodCIDR.Addr().Next())
 				forwarded("traffic to other nodes' pods", bridge, far, own.Addr(), r.PodCIDR.Addr())
 				forwarded("traffic from other nodes' pods", far, bridge, r.PodCIDR.Addr(), own.Addr())
 				if tunnelled(r) {
@@ -71,7 +69,7 @@ func (f *facts) flows() (flows []flow) {
 
 func (f *facts) tunnelFlows(r status.Route) []flow {
 	local := inet.PairOf(f.status.Node.Addresses...)[inet.FamilyOf(r.Endpoint)]
-	uplink := f.linkTowards(r.Endpoint)
+	uplink := rulewalk.Towards(f.conn, r.Endpoint)
 	if !local.IsValid() || uplink == nil {
 		return nil
 	}
@@ -94,18 +92,6 @@ func (f *facts) linkNamed(name string) *rulewalk.Link {
 	return &rulewalk.Link{Name: name, Index: -1}
 }
 
-func (f *facts) linkTowards(a netip.Addr) *rulewalk.Link {
-	path, err := f.conn.PathTo(a)
-	if err != nil {
-		return nil
-	}
-	link, err := f.conn.LinkByIndex(path.Link)
-	if err != nil {
-		return nil
-	}
-	return &rulewalk.Link{Name: link.Name, Index: link.Index}
-}
-
 // findBlockages follows the flows through every table but ours.
 func (f *facts) findBlockages(ctx context.Context) (blockages []blockage, _ error) {
 	if !f.privileged {
@@ -116,7 +102,12 @@ func (f *facts) findBlockages(ctx context.Context) (blockages []blockage, _ erro
 	host := rulewalk.ReadHost(ctx, conn)
 	f.legacy = host.Legacy
 	for _, fl := range f.flows() {
+		tracked := fl.packet
+		tracked.Untracked = false
 		for _, t := range host.Tables {
+			if len(t.Contrast(fl.packet, tracked)) > 0 {
+				continue // the daemon finds this too, and lets VXLAN be tracked
+			}
 			for _, d := range t.Follow(fl.packet) {
 				i := slices.IndexFunc(blockages, func(b blockage) bool { return b.Drop == d })
 				if i < 0 {
@@ -126,9 +117,7 @@ func (f *facts) findBlockages(ctx context.Context) (blockages []blockage, _ erro
 					b.flows = append(b.flows, fl.what)
 				}
 				if fl.packet.Protocol == unix.IPPROTO_UDP {
-					tracked := fl.packet
-					tracked.Untracked = false
-					blockages[i].port, blockages[i].needsTracking = fl.packet.Port, len(t.Contrast(fl.packet, tracked)) > 0
+					blockages[i].port = fl.packet.Port
 				}
 			}
 		}
@@ -143,8 +132,7 @@ func (b blockage) cause() string { return b.String() + " " + strings.Join(b.flow
 
 // needsAccept reports whether FORWARD accept, which is off, would lift b.
 func (f *facts) needsAccept(b blockage) bool {
-	iptables := b.Table == "filter" || b.Table == "ip filter" || b.Table == "ip6 filter"
-	return !f.cfg.Firewall.AcceptForward && iptables && b.Chain == "FORWARD"
+	return !f.cfg.Firewall.AcceptForward && b.InForward()
 }
 
 func checkForwardAccept(_ context.Context, f *facts) (findings []Finding, _ error) {
@@ -174,13 +162,11 @@ func (f *facts) firewallFix(b blockage) string {
 		pods = f.cfg.ClusterCIDRs[0].String()
 	}
 	show := fmt.Sprintf("nft list chain %s %s", b.Table, b.Chain)
-	if b.Tool != "nft" {
+	if b.Tool != rulewalk.NFT {
 		show = fmt.Sprintf("%s -t %s -S %s", b.Tool, b.Table, b.Chain)
 	}
 	firewalld := strings.HasSuffix(b.Table, "firewalld")
 	switch {
-	case b.needsTracking:
-		return "the port is open, but only to tracked packets: set vxlan.conntrack to true (--vxlan-conntrack)"
 	case b.port != 0 && firewalld:
 		return fmt.Sprintf("firewall-cmd --permanent --add-port=%d/udp, then firewall-cmd --reload", b.port)
 	case b.port != 0:

@@ -15,6 +15,7 @@ import (
 	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/internal/kernel/sysctl"
+	"k3snet.io/k3snet/internal/layout"
 )
 
 // checkRouteLookups asks the kernel where packets for each peer would go. A fault
@@ -94,9 +95,9 @@ func (f *facts) underlayFault(tracer *host.Tracer, r *status.Route) *Finding {
 				rule, flow.To, rt.Table, link.Name, self.Interface),
 			"put a rule ahead of it that looks the nodes' addresses up in the main table, or make that link the uplink with --iface",
 		}
-	case link.Name != self.Interface && r.Path == string(plan.VXLAN) && f.status.Drops[ruleset.DropCleartext] > 0:
+	case link.Name != self.Interface && r.Path == string(plan.VXLAN) && f.confined(r):
 		return &Finding{
-			fmt.Sprintf("this node's route to %s leads out of %s instead of the uplink %s, so k3snet drops the tunnel's packets",
+			fmt.Sprintf("this node's route to %s leads out of %s instead of the uplink %s, which alone may carry the tunnel",
 				flow.To, link.Name, self.Interface),
 			"bring back the uplink's route, or make that link the uplink with --iface",
 		}
@@ -109,6 +110,13 @@ func (f *facts) underlayFault(tracer *host.Tracer, r *status.Route) *Finding {
 		r.State = string(probe.Down)
 	}
 	return nil
+}
+
+// confined reports whether the daemon keeps a route's outer packets to the uplink.
+func (f *facts) confined(r *status.Route) bool {
+	tunnel, _ := f.conn.PathTo(host.FirstPod(r.PodCIDR))
+	entries, _ := f.conn.FDB(tunnel.Link)
+	return f.status.Drops[ruleset.DropCleartext] > 0 || slices.ContainsFunc(entries, func(e rtnl.Neighbour) bool { return e.Via != 0 })
 }
 
 // unresolved reports whether the kernel has asked for a neighbour's MAC in vain.
@@ -147,13 +155,26 @@ func checkEgress(_ context.Context, f *facts) (findings []Finding, _ error) {
 			findings = append(findings, f.answersDropped(hop.Link, out)...)
 		}
 	}
-	if !routed {
-		findings = append(findings, Finding{
-			"this node has no default route, so its pods cannot leave the cluster",
-			"add one; in a cluster that is meant to be closed it may lead nowhere, and still lets the node itself reach Services",
-		})
+	switch {
+	case routed:
+		return findings, nil
+	case f.hasGateway():
+		return findings, errors.New("this node has no default route, so its pods reach only the networks that it has routes to")
 	}
-	return findings, nil
+	return append(findings, Finding{
+		"this node has no default route, so its pods cannot leave the cluster",
+		"add one; in a cluster that is meant to be closed it may lead nowhere, and still lets the node itself reach Services",
+	}), nil
+}
+
+// hasGateway reports whether the host was given a route through a router. With that
+// and no default route, it is meant to reach only some networks.
+func (f *facts) hasGateway() (found bool) {
+	_, _ = f.conn.Routes(func(rt rtnl.Route) bool {
+		found = found || rt.Gateway.IsValid() && rt.Protocol != layout.RouteProtocol
+		return false
+	})
+	return found
 }
 
 // answersDropped finds what stops the answers to a flow that leaves by a link.

@@ -280,6 +280,8 @@ func (s *settings) merge() {
 			"Traffic between pods is no longer masqueraded.")
 	}
 	c.Firewall.AcceptForward, c.BlackholeRoute, c.SetNetworkUnavailable = f.Firewall.AcceptForward, f.BlackholeRoute, f.SetNetworkUnavailable
+	// Only in iptables does flannel's accept open a FORWARD chain.
+	c.Firewall.AcceptRouted = f.Firewall.AcceptForward && (c.Firewall.AcceptRouted || f.Firewall.Mode != config.FirewallNFTables)
 	c.HostPorts = f.HostPorts
 	if selects(f.Node) && !selects(c.Node) {
 		c.Node.Interfaces, c.Node.InterfaceRegexps = f.Node.Interfaces, f.Node.InterfaceRegexps

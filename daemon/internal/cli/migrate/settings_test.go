@@ -110,7 +110,7 @@ func TestSettingsAreCarriedOver(t *testing.T) {
 		edit func(*scene)
 		want []string
 	}{
-		"stock": {func(*scene) {}, []string{"10.244.0.0/16", "hostPortLoopback: true", "1 node: n1"}},
+		"stock": {func(*scene) {}, []string{"10.244.0.0/16", "hostPortLoopback: true", "acceptRouted: true", "1 node: n1"}},
 		"vxlan options": {func(s *scene) {
 			s.netConf = `{"Network": "10.244.0.0/16", "Backend": {"Type": "vxlan", "VNI": 4096, "Port": 4789, "DirectRouting": true}}`
 		}, []string{"vxlan:\n      vni: 4096", "port: 4789", "directRouting: true"}},

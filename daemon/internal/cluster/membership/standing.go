@@ -44,13 +44,17 @@ func (s *Standing) Apply(_ context.Context, p *plan.Plan, _ bool) (o loop.Outcom
 	}
 
 	if n := p.Network; n != nil {
-		narrow = n.MTUWarning
-		if now := fmt.Sprint(n.Term, n.Offer.Public, n.Pods.MTU, n.Overlap); now != s.logged {
+		if errors.Is(n.MTUWarning, plan.ErrLost) {
+			narrow = n.MTUWarning
+		}
+		if now := fmt.Sprint(n.Term, n.Offer.Public, n.Pods.MTU, n.Overlap, n.MTUWarning); now != s.logged {
 			s.logged = now
 			slog.Info("this node", "podCIDRs", n.PodCIDRs, "interface", n.Uplink.Link().Name,
 				"addresses", n.Offer.Local.List(), "public", n.Offer.Public.List(), "mtu", n.Pods.MTU)
-			if n.Overlap != nil {
-				slog.Warn(n.Overlap.Error())
+			for _, warning := range []error{n.Overlap, n.MTUWarning} {
+				if warning != nil {
+					slog.Warn(warning.Error())
+				}
 			}
 		}
 	}

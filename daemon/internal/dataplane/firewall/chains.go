@@ -103,6 +103,12 @@ func (c *Chains) write(ctx context.Context, rs *ruleset.Ruleset) (changed bool, 
 				continue
 			}
 			did, err := chain.Ensure(ctx, &conn, tool, rules)
+			if coarse := specs(byPortAlone(rs.Chains[hook]), tool.Family); err != nil && !slices.Equal(coarse, rules) {
+				refusal := err
+				if did, err = chain.Ensure(ctx, &conn, tool, coarse); err == nil && did.Changed {
+					slog.Warn("guarding VXLAN by its port alone, whatever its VNI; load the module xt_u32", "chain", chain.Name, "error", refusal)
+				}
+			}
 			changed = changed || did.Changed
 			if err != nil {
 				return changed, fmt.Errorf("writing chain %s: %w", chain.Name, err)

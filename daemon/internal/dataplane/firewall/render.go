@@ -43,8 +43,8 @@ var baseChains = [ruleset.Hooks]nft.Chain{
 	ruleset.Egress:     {Name: "egress", Base: nft.Base{Type: nft.Filter, Hook: nft.Postrouting, Priority: nft.PriorityMangle}},
 	// Just before the accept, so that the host's mangle rules cannot overwrite the mark.
 	ruleset.Forward: {Name: "forward", Base: nft.Base{Type: nft.Filter, Hook: nft.Forward, Priority: nft.PriorityFilter - 1}},
-	// After kube-proxy, whose choice of source stands.
-	ruleset.NAT: {Name: "postrouting", Base: nft.Base{Type: nft.NAT, Hook: nft.Postrouting, Priority: nft.PrioritySNAT + 10}},
+	// Just after kube-proxy and iptables, whose choice of source stands. Later chains lose to us as they do to flannel.
+	ruleset.NAT: {Name: "postrouting", Base: nft.Base{Type: nft.NAT, Hook: nft.Postrouting, Priority: nft.PrioritySNAT + 1}},
 }
 
 // nftChains leaves out a hook with no rule, which would cost every packet time.
@@ -156,6 +156,17 @@ func specs(rules []ruleset.Rule, f inet.Family) (out []chains.Rule) {
 	return out
 }
 
+// anyVNI is for a kernel without xt_u32, where iptables can tell VXLAN only by its port.
+const anyVNI = -1
+
+func byPortAlone(rules []ruleset.Rule) (out []ruleset.Rule) {
+	for _, r := range rules {
+		r.VNI = anyVNI
+		out = append(out, r)
+	}
+	return out
+}
+
 // spec uses only what an older iptables on the host reads back: see xt.ToPort.
 func spec(r ruleset.Rule) xt.Spec {
 	var b strings.Builder
@@ -172,6 +183,8 @@ func spec(r ruleset.Rule) xt.Spec {
 		add("-d %s", r.To)
 	}
 	switch {
+	case r.Port != 0 && r.VNI == anyVNI:
+		add("%s", xt.ToPort("udp", r.Port))
 	case r.Port != 0 && r.Family == inet.IPv4:
 		add(`%s -m u32 --u32 "0>>22&0x3C@12>>8=%d"`, xt.ToPort("udp", r.Port), r.VNI)
 	case r.Port != 0:

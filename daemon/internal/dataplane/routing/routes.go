@@ -142,7 +142,7 @@ func neighbours(n *plan.Network, h plan.Hop) []rtnl.Neighbour {
 	}
 	return []rtnl.Neighbour{
 		{Link: e.Link, Addr: e.Gateway, MAC: e.MAC, Permanent: true},
-		{Link: e.Link, Addr: e.Endpoint, MAC: e.MAC, Permanent: true, FDB: true},
+		{Link: e.Link, Addr: e.Endpoint, MAC: e.MAC, Permanent: true, FDB: true, Via: n.Tunnel(h.Tunnel).Via},
 	}
 }
 

@@ -13,16 +13,25 @@ func (b *builder) accept() {
 		b.rs.Accepts = append(b.rs.Accepts, r)
 	}
 	add(Rule{Why: "from pods", In: b.Config.Bridge})
-	if b.Config.Backend == config.BackendExternal {
+	if b.acceptsRouted() {
 		add(Rule{Why: "the network routes to pods", Out: b.Config.Bridge})
 	} else {
 		add(Rule{Why: "replies, Services and host ports", Out: b.Config.Bridge, Connection: Expected})
 	}
 	for _, name := range b.Tunnels {
 		add(Rule{Why: "from other nodes", In: name})
-		add(Rule{Why: "replies and Services", Out: name, Connection: Expected})
+		if b.Config.Firewall.AcceptRouted {
+			add(Rule{Why: "the network routes to pods", Out: name})
+		} else {
+			add(Rule{Why: "replies and Services", Out: name, Connection: Expected})
+		}
 	}
 	add(Rule{Why: "pod traffic with no tunnel", Connection: Marked})
+}
+
+// acceptsRouted reports whether any host may open a connection to a pod's address.
+func (b *builder) acceptsRouted() bool {
+	return b.Config.Firewall.AcceptRouted || b.Config.Backend == config.BackendExternal
 }
 
 // passAnswered leaves the rest of the chain to a connection's first packets. While
@@ -73,7 +82,7 @@ func (b *builder) forwardOthers() {
 		b.add(Forward, Rule{Why: "replies from pods", Connection: Established, Src: Pods, Action: Mark})
 		b.add(Forward, Rule{Why: "pod to pod", Src: Pods, Dst: Pods, Action: Mark})
 	}
-	if b.Config.Backend == config.BackendExternal {
+	if b.acceptsRouted() {
 		b.add(Forward, Rule{Why: "the network routes to pods", Dst: Pods, Action: Mark})
 		return
 	}

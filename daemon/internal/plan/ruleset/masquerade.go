@@ -26,13 +26,16 @@ func (b *builder) masquerade() {
 		random = MasqueradeRandom
 	}
 	b.add(NAT, Rule{Why: "never towards local pods", Out: b.Config.Bridge})
+	b.add(NAT, Rule{Why: "never between pods", Src: Local, Dst: Pods})
 	for _, name := range b.Tunnels {
 		b.add(NAT, Rule{Why: "replies must return through the tunnel", Out: name, NotSrc: Pods, Action: random})
 	}
 	if on {
-		b.add(NAT, Rule{Why: "replies must return through this node", Connection: Translated, NotSrc: Pods, Dst: Pods, Action: random})
+		// Such a source may well lie in a cluster CIDR, as a ClusterIP on one of the node's links does.
+		b.add(NAT, Rule{Why: "replies must return through this node", Connection: Translated, Dst: Pods, Action: random})
+		b.add(NAT, Rule{Why: "replies must return through this node", NotOut: "lo", NotSrc: Nodes, Dst: Pods, Action: random})
 	}
-	b.add(NAT, Rule{Why: "never between pods", Dst: Pods})
+	b.add(NAT, Rule{Why: "not to the outside", Dst: Pods})
 	if b.WireGuard {
 		b.byRoute(Rule{Why: "a node could not answer a pod in clear", Src: Local, Dst: Nodes}, func(r Rule) {
 			r.Action = random

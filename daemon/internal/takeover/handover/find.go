@@ -72,7 +72,7 @@ func (h site) look(ctx context.Context, p *plan.Plan, taking bool) (f takeover.F
 		f.Mismatch = errors.Join(h.mismatch(self, &n.Offer, flannels), h.podMismatch(n.PodCIDRs))
 		// Reading all of the host's rules is too much for a node that only waits.
 		if request, _ := takeover.Requested(self.Own.Labels); f.Mismatch == nil && (taking || request == takeover.Check) {
-			f.Mismatch = h.firewallMismatch(ctx, n, flannels)
+			f.Mismatch = h.firewallMismatch(ctx, n, flannels, !taking)
 		}
 	case !served:
 		f.Stranded = stranded(n)

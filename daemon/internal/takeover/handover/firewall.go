@@ -8,39 +8,96 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"k3snet.io/k3snet/daemon/internal/cli/rulewalk"
+	"k3snet.io/k3snet/daemon/internal/host"
 	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/daemon/internal/rulewalk"
+	"k3snet.io/k3snet/internal/flannel"
 	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/kernel/nft"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/internal/kernel/xt"
+	"k3snet.io/k3snet/internal/kernel/xt/chains"
 )
 
-// A contrast is one packet as it looks under flannel and under k3snet.
-type contrast struct {
-	theirs, ours rulewalk.Packet
-	// why completes a sentence that starts with the rule that drops ours.
-	why string
+// hostRules compares what the host's firewall does to flannel's traffic and to
+// ours. Rules that cannot be read are no evidence.
+type hostRules struct {
+	site
+	nft    *nft.Conn
+	tables []*rulewalk.Table
+	// packets are the pod network's, as they look under flannel.
+	packets []rulewalk.Packet
 }
 
-// firewallMismatch returns an error if a rule of the host lets flannel's traffic
-// pass and is sure to drop ours. Rules that cannot be read are no evidence.
-func (h site) firewallMismatch(ctx context.Context, n *plan.Network, flannels []rtnl.Link) error {
+// firewallMismatch returns an error if the host's rules would stop traffic that they
+// pass under flannel. While flannel runs, it also does if they would pass more: once
+// it has stopped, its own rules may be gone, and a refusal leaves the node to nobody.
+func (h site) firewallMismatch(ctx context.Context, n *plan.Network, flannels []rtnl.Link, flannelRuns bool) error {
 	conn := &nft.Conn{}
 	defer conn.Close()
-	tables, _ := rulewalk.ReadNFTables(conn)
-	legacy, _ := xt.ListLegacy(ctx)
-	for _, t := range legacy {
-		tables = append(tables, rulewalk.ParseIPTables(t.Tool.String(), t.Table, t.Tool.Family == inet.IPv6, t.Rules))
+	r := hostRules{h, conn, rulewalk.ReadHost(ctx, conn).Tables, h.podPackets(n)}
+	for _, tunnel := range flannels {
+		if err := r.acceptsByName(tunnel); err != nil {
+			return err
+		}
+		if err := r.deniesByName(tunnel); err != nil && flannelRuns {
+			return err
+		}
 	}
-	for _, link := range flannels {
-		for _, c := range h.contrasts(n, link) {
-			for _, t := range tables {
-				for _, drop := range t.Follow(c.ours) {
-					lifted := drop.Chain == "FORWARD" && drop.Rule == 0 && h.cfg.Firewall.AcceptForward
-					if !lifted && len(t.Follow(c.theirs)) == 0 {
-						return fmt.Errorf("%s %s", drop, c.why)
-					}
+	if err := r.routedIn(n); err != nil || !flannelRuns || !h.cfg.Firewall.AcceptForward {
+		return err
+	}
+	return r.closedToPods(ctx)
+}
+
+// podPackets returns some for each family: to the outside, and from and to the pods of one peer.
+func (h site) podPackets(n *plan.Network) (packets []rulewalk.Packet) {
+	bridge, _ := h.conn.LinkByName(h.cfg.Bridge) // a node with no pods may have none
+	pods := &rulewalk.Link{Name: h.cfg.Bridge, Index: bridge.Index}
+	add := func(in, out *rulewalk.Link, src, dst netip.Addr) {
+		packets = append(packets, rulewalk.Packet{In: in, Out: out, Src: src, Dst: dst, Protocol: unix.IPPROTO_TCP, Port: 50000})
+	}
+	for _, cidr := range n.PodCIDRs {
+		own, f := cidr.Addr(), inet.FamilyOf(cidr.Addr())
+		if link := rulewalk.Towards(h.conn, host.Outside[f]); link != nil {
+			add(pods, link, own, host.Outside[f])
+		}
+		i := slices.IndexFunc(n.Peers, func(p *plan.Peer) bool { return len(p.Hops) > 0 && inet.First(p.Ranges, f).IsValid() })
+		if i < 0 {
+			continue
+		}
+		far := inet.First(n.Peers[i].Ranges, f).Addr()
+		if link := rulewalk.Towards(h.conn, far.Next()); link != nil {
+			add(pods, link, own, far)
+			add(link, pods, far, own)
+			add(nil, link, own, far)
+			add(link, nil, far, own)
+		}
+	}
+	return packets
+}
+
+// successor returns the link that replaces flannel's tunnel, which keeps its name only until a reboot.
+func successor(tunnel rtnl.Link) *rulewalk.Link {
+	name, _ := names(tunnel)
+	return &rulewalk.Link{Name: name, Index: -1}
+}
+
+func (r hostRules) acceptsByName(tunnel rtnl.Link) error {
+	renamed := func(l *rulewalk.Link) *rulewalk.Link {
+		if l != nil && l.Index == tunnel.Index {
+			return successor(tunnel)
+		}
+		return l
+	}
+	for _, theirs := range r.packets {
+		ours := theirs
+		ours.In, ours.Out = renamed(theirs.In), renamed(theirs.Out)
+		for _, t := range r.tables {
+			for _, drop := range t.Contrast(ours, theirs) {
+				if lifted := drop.InForward() && drop.Rule == 0 && r.cfg.Firewall.AcceptForward; !lifted {
+					return fmt.Errorf("%s pod traffic by %s, which replaces %s at the next reboot: accept it there in the same way",
+						drop, successor(tunnel).Name, tunnel.Name)
 				}
 			}
 		}
@@ -48,52 +105,42 @@ func (h site) firewallMismatch(ctx context.Context, n *plan.Network, flannels []
 	return nil
 }
 
-// contrasts returns those of one peer that flannel reaches by the tunnel.
-func (h site) contrasts(n *plan.Network, tunnel rtnl.Link) (all []contrast) {
-	for _, peer := range n.Peers {
-		ranges := peer.Node.Ranges()
-		i := slices.IndexFunc(ranges, func(r netip.Prefix) bool {
-			path, err := h.conn.PathTo(r.Addr().Next())
-			return err == nil && path.Link == tunnel.Index
-		})
-		if i < 0 || peer.Node.Offer == nil {
-			continue
+func (r hostRules) deniesByName(tunnel rtnl.Link) error {
+	for _, t := range r.tables {
+		if drop, found := t.Denial(rulewalk.Link{Name: tunnel.Name, Index: tunnel.Index}, *successor(tunnel)); found {
+			return fmt.Errorf("%s some traffic by %s, but none by %s, which replaces it at the next reboot: add the same rule for that",
+				drop, tunnel.Name, successor(tunnel).Name)
 		}
-		f := inet.FamilyOf(ranges[i].Addr())
-		all = h.renamed(tunnel, inet.First(n.PodCIDRs, f).Addr(), ranges[i].Addr())
-		if tunnel.Kind == "vxlan" && !h.cfg.VXLAN.Conntrack {
-			all = append(all, untracked(n.Uplink.Links[f], n.Offer.Local[f], peer.Node.Offer.Public[f], tunnel.VXLAN.Port)...)
-		}
-		break
 	}
-	return all
+	return nil
 }
 
-// renamed has pod traffic both ways. The tunnel keeps flannel's name only until a reboot.
-func (h site) renamed(tunnel rtnl.Link, own, far netip.Addr) []contrast {
-	name, _ := names(tunnel)
-	why := fmt.Sprintf("pod traffic by %s, which replaces %s at the next reboot: accept it there in the same way", name, tunnel.Name)
-	bridge, _ := h.conn.LinkByName(h.cfg.Bridge) // a node with no pods may have none
-	pods := &rulewalk.Link{Name: h.cfg.Bridge, Index: bridge.Index}
-	theirs, ours := &rulewalk.Link{Name: tunnel.Name, Index: tunnel.Index}, &rulewalk.Link{Name: name, Index: -1}
-	packet := func(in, out *rulewalk.Link, src, dst netip.Addr) rulewalk.Packet {
-		return rulewalk.Packet{In: in, Out: out, Src: src, Dst: dst, Protocol: unix.IPPROTO_TCP, Port: 50000}
+// closedToPods finds a FORWARD chain whose end stops pod traffic under flannel, and
+// which our accept would open: at the latest after a reboot, when it is added anew.
+func (r hostRules) closedToPods(ctx context.Context) error {
+	for _, p := range r.packets {
+		for _, t := range r.tables {
+			for _, drop := range t.Follow(p) {
+				if drop.InForward() && (drop.Rule == 0 || drop.Rule == r.closingRule(ctx, drop, inet.FamilyOf(p.Dst))) {
+					return fmt.Errorf("%s pod traffic under flannel, which k3snet would accept: "+
+						"to keep it so, set firewall.acceptForward: false (--iptables-forward-rules=false); or accept it above that", drop)
+				}
+			}
+		}
 	}
-	return []contrast{
-		{packet(pods, theirs, own, far), packet(pods, ours, own, far), why},
-		{packet(theirs, pods, far, own), packet(ours, pods, far, own), why},
-	}
+	return nil
 }
 
-// untracked has the tunnel's own packets both ways.
-func untracked(uplink plan.Link, local, peer netip.Addr, port int) (all []contrast) {
-	const why = "VXLAN that is not tracked, as k3snet's is by default: set vxlan.conntrack: true (--vxlan-conntrack)"
-	link := &rulewalk.Link{Name: uplink.Name, Index: uplink.Index}
-	for _, theirs := range []rulewalk.Packet{{In: link, Src: peer, Dst: local}, {Out: link, Src: local, Dst: peer}} {
-		theirs.Protocol, theirs.Port = unix.IPPROTO_UDP, uint16(port)
-		ours := theirs
-		ours.Untracked = true
-		all = append(all, contrast{theirs, ours, why})
+// closingRule returns the number of the chain's last rule but for flannel's, if that stops all.
+func (r hostRules) closingRule(ctx context.Context, in rulewalk.Drop, f inet.Family) int {
+	tool := xt.Tool{Flavour: xt.Legacy, Family: f}
+	if in.Tool == rulewalk.NFT {
+		tool.Flavour = xt.NFT
 	}
-	return all
+	rules, _, _ := chains.List(ctx, r.nft, tool, "filter", in.Chain)
+	rules = slices.DeleteFunc(rules, func(rule xt.Spec) bool { return rule.Target() == flannel.ForwardChain })
+	if len(rules) == 0 || !chains.RejectsAll(rules[len(rules)-1]) {
+		return 0
+	}
+	return len(rules)
 }

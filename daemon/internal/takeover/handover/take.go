@@ -104,7 +104,7 @@ func (h site) clearRoutes(n *plan.Network) error {
 			doomed = append(doomed, rt)
 		case peer != nil && !peer.Waiting:
 			errs = append(errs, fmt.Errorf("flannel's %s stays, as k3snet has none to node %s: %s", rt, peer.Node.Name, fmt.Sprint(peer.Problem)))
-		case rt.Dst.Bits() == own.Bits() && slices.ContainsFunc(h.cfg.ClusterCIDRs, rt.Dst.Overlaps):
+		case rt.Dst.Bits() == own.Bits() && slices.ContainsFunc(n.PodsOnly, rt.Dst.Overlaps):
 			doomed = append(doomed, rt) // to a Node that was deleted while flannel was down
 		}
 	}

@@ -56,7 +56,7 @@ func (ch Chain) Ensure(ctx context.Context, c *nft.Conn, t xt.Tool, rules []Rule
 		}
 	}
 	above := ch.hook(script, parent)
-	return Result{len(script) > 0, slices.IndexFunc(above, rejectsAll) + 1}, t.Restore(ctx, script)
+	return Result{len(script) > 0, slices.IndexFunc(above, RejectsAll) + 1}, t.Restore(ctx, script)
 }
 
 func (ch Chain) isTarget(rule xt.Spec) bool { return rule.Target() == ch.Name }
@@ -93,13 +93,14 @@ func (ch Chain) lastPlace(others []xt.Spec, at int) int {
 	if at < 0 {
 		at = max(len(others)-1, 0)
 	}
-	if i := slices.IndexFunc(others[at:], rejectsAll); i >= 0 {
+	if i := slices.IndexFunc(others[at:], RejectsAll); i >= 0 {
 		return at + i
 	}
 	return len(others)
 }
 
-func rejectsAll(rule xt.Spec) bool {
+// RejectsAll reports whether a rule is a DROP or REJECT with no condition.
+func RejectsAll(rule xt.Spec) bool {
 	hasCondition := slices.ContainsFunc(rule.Options(), func(o xt.Option) bool {
 		isComment := o.Name == "--comment" || o.Name == "-m" && o.Value() == "comment"
 		return !isComment && o.Name != "-j" && o.Name != "--reject-with"

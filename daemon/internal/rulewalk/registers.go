@@ -2,6 +2,7 @@ package rulewalk
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"slices"
 
@@ -96,14 +97,17 @@ func (r *registers) take(register uint32, length int) bits {
 func unknown() bits { return make(bits, 16) }
 
 func meta(key expr.MetaKey, p *Packet) bits {
-	var link Link
-	if key == expr.MetaKeyIIF || key == expr.MetaKeyIIFNAME {
-		if p.In != nil {
-			link = *p.In
-		}
-	} else if p.Out != nil {
-		link = *p.Out
+	var given *Link
+	switch key {
+	case expr.MetaKeyIIF, expr.MetaKeyIIFNAME:
+		given = p.In
+	case expr.MetaKeyOIF, expr.MetaKeyOIFNAME:
+		given = p.Out
 	}
+	if p.vague && given == nil {
+		return unknown()
+	}
+	link := cmp.Or(given, &Link{})
 	switch key {
 	case expr.MetaKeyIIF, expr.MetaKeyOIF:
 		return word(uint32(link.Index))
@@ -128,6 +132,8 @@ func meta(key expr.MetaKey, p *Packet) bits {
 func payload(base expr.PayloadBase, p *Packet) bits {
 	addresses := certain(slices.Concat(p.Src.AsSlice(), p.Dst.AsSlice()))
 	switch {
+	case p.vague:
+		return nil
 	case base == expr.PayloadBaseTransportHeader:
 		// The source port is 50001, which stands for any client's.
 		return certain(binary.BigEndian.AppendUint16([]byte{0xc3, 0x51}, p.Port))
@@ -141,6 +147,7 @@ func payload(base expr.PayloadBase, p *Packet) bits {
 
 func conntrack(key expr.CtKey, p *Packet) bits {
 	switch {
+	case p.vague:
 	case key == expr.CtKeySTATE && p.Untracked:
 		return word(expr.CtStateBitUNTRACKED)
 	case key == expr.CtKeySTATE:
@@ -153,7 +160,7 @@ func conntrack(key expr.CtKey, p *Packet) bits {
 
 func fib(e *expr.Fib, p *Packet) bits {
 	switch {
-	case !e.ResultADDRTYPE || !e.FlagDADDR:
+	case p.vague || !e.ResultADDRTYPE || !e.FlagDADDR:
 		return unknown()
 	case p.local:
 		return word(unix.RTN_LOCAL)

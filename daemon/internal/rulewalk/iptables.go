@@ -74,6 +74,9 @@ func target(name string, p *Packet, matches answer) verdict {
 }
 
 func judgeOption(option, value string, p *Packet) answer {
+	if knownLink := option == "-i" && p.In != nil || option == "-o" && p.Out != nil; p.vague && !knownLink {
+		return maybe
+	}
 	switch option {
 	case "--comment":
 		return yes

@@ -29,7 +29,7 @@ func ReadNFTables(conn *nft.Conn) ([]*Table, error) {
 		t := byID[c.Table]
 		if t == nil {
 			source := &nftTable{conn: conn, id: c.Table, chains: map[string][]rule{}, sets: map[string]*nftSet{}}
-			t = &Table{Tool: "nft", Name: c.Table.String(), ipv4: ipv4, ipv6: ipv6, rules: source.rules}
+			t = &Table{Tool: NFT, Name: c.Table.String(), ipv4: ipv4, ipv6: ipv6, rules: source.rules}
 			byID[c.Table], tables = t, append(tables, t)
 		}
 		t.bases = append(t.bases, base{c.Name, c.Base.Hook, c.Base.Drops})
@@ -148,6 +148,9 @@ func mappedVerdict(found *nft.Element) verdict {
 
 // xtMatch judges the matches that iptables-nft does not translate.
 func xtMatch(m *expr.Match, p *Packet) answer {
+	if p.vague {
+		return maybe
+	}
 	ports := func(src, dst [2]uint16, invertDst bool) answer {
 		matches := is(dst[0] <= p.Port && p.Port <= dst[1]).unless(invertDst)
 		if src != [2]uint16{0, 65535} {

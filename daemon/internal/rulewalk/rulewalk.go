@@ -28,6 +28,8 @@ type Packet struct {
 	MarkBits uint32
 
 	local bool // bound for the host
+	// vague is set if nothing is known of the packet but the link that is given.
+	vague bool
 }
 
 // Link is a network interface.
@@ -35,6 +37,9 @@ type Link struct {
 	Name  string
 	Index int
 }
+
+// NFT is the Tool of all that is in nftables, iptables-nft's tables too.
+const NFT = "nft"
 
 // Drop says where a packet ends.
 type Drop struct {
@@ -58,6 +63,11 @@ func (d Drop) String() string {
 		return fmt.Sprintf("rule %d of %s rejects", d.Rule, where)
 	}
 	return fmt.Sprintf("rule %d of %s drops", d.Rule, where)
+}
+
+// InForward reports whether d is in the chain that k3snet's accept goes to.
+func (d Drop) InForward() bool {
+	return d.Chain == "FORWARD" && slices.Contains([]string{"filter", "ip filter", "ip6 filter"}, d.Table)
 }
 
 // Table is one table of rules.

@@ -3,11 +3,13 @@ package rulewalk
 import (
 	"context"
 	"errors"
+	"net/netip"
 	"slices"
 	"strings"
 
 	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/kernel/nft"
+	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/internal/kernel/xt"
 	"k3snet.io/k3snet/internal/layout"
 )
@@ -39,11 +41,35 @@ func (h *Host) Err() error {
 	return err
 }
 
-// Contrast returns where t drops a packet as it looks under k3snet, if it lets the
-// same pass as it looks under flannel.
-func (t *Table) Contrast(ours, flannels Packet) []Drop {
-	drops := t.Follow(ours)
-	if len(drops) == 0 || len(t.Follow(flannels)) > 0 {
+// Towards returns the link by which the host reaches a, or nil.
+func Towards(conn *rtnl.Conn, a netip.Addr) *Link {
+	path, err := conn.PathTo(a)
+	if err != nil {
+		return nil
+	}
+	link, err := conn.LinkByIndex(path.Link)
+	if err != nil {
+		return nil
+	}
+	return &Link{Name: link.Name, Index: link.Index}
+}
+
+// Without returns t as it would be if a chain were empty.
+func (t *Table) Without(chain string) *Table {
+	other := *t
+	other.rules = func(name string) ([]rule, error) {
+		if name == chain {
+			return nil, nil
+		}
+		return t.rules(name)
+	}
+	return &other
+}
+
+// Contrast returns where t drops p, if it lets the other packet pass.
+func (t *Table) Contrast(p, other Packet) []Drop {
+	drops := t.Follow(p)
+	if len(drops) == 0 || len(t.Follow(other)) > 0 {
 		return nil
 	}
 	return drops
