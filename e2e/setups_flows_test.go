@@ -82,6 +82,7 @@ func (w *world) flows() map[string]flow {
 		large("egress", outside.IP(f))
 		tcp("egress to the partner", a, netip.MustParseAddr(partner.of(f)), lab.Port)
 		guarded("outside to pod, routed", outside, a.IP(f))
+		tcp("outside to far pod, routed", outside, b.IP(f), lab.Port)
 
 		service := netip.MustParseAddr(w.shape.service.of(f))
 		tcp("pod to Service", a, service, 80)
@@ -175,8 +176,6 @@ type verdict struct {
 	// excuse says why there was nothing to compare, and refusal is that of the takeover check.
 	excuse, refusal string
 	losses          []string
-	// known counts the losses that knownDifferences has.
-	known int
 }
 
 func (v verdict) String() string {
@@ -186,20 +185,13 @@ func (v verdict) String() string {
 	if v.excuse != "" {
 		return v.excuse
 	}
-	return fmt.Sprintf("flannel passes %d flows and denies %d; k3snet differs in %d, and in %d as is known",
-		v.passed, v.denied, len(v.losses), v.known)
+	return fmt.Sprintf("flannel passes %d flows and denies %d; k3snet differs in %d", v.passed, v.denied, len(v.losses))
 }
 
-func (v *verdict) weigh(s setUp, flows map[string]flow, flannel, k3snet map[string]outcome) {
+func (v *verdict) weigh(flows map[string]flow, flannel, k3snet map[string]outcome) {
 	for _, name := range slices.Sorted(maps.Keys(flows)) {
 		theirs, ours := flannel[name], k3snet[name]
-		lose := func(format string, args ...any) {
-			if slices.ContainsFunc(knownDifferences, func(k difference) bool { return k.covers(s, name) }) {
-				v.known++
-			} else {
-				v.losses = append(v.losses, name+": "+fmt.Sprintf(format, args...))
-			}
-		}
+		lose := func(format string, args ...any) { v.losses = append(v.losses, name+": "+fmt.Sprintf(format, args...)) }
 		switch {
 		case theirs.seen != "":
 			v.passed++
@@ -213,6 +205,34 @@ func (v *verdict) weigh(s setUp, flows map[string]flow, flannel, k3snet map[stri
 			if ours.err == nil {
 				lose("passes, but is denied under flannel")
 			}
+		}
+	}
+}
+
+// consultDoctor adds to the losses if doctor blames what has just carried traffic.
+func (v *verdict) consultDoctor(w *world, got map[string]outcome) {
+	passes := func(flows ...string) bool {
+		for _, f := range w.Families() {
+			if slices.ContainsFunc(flows, func(what string) bool { return got[f.String()+" "+what].err != nil }) {
+				return false
+			}
+		}
+		return true
+	}
+	if len(v.losses) > 0 || !passes("pod to far pod", "node to far bridge") {
+		return
+	}
+	checks := []string{"conditions", "backend-agreement", "skipped-peers", "route-lookups", "peers-up", "tunnel-port", "pod-routes"}
+	if passes("egress") {
+		checks = append(checks, "pod-egress")
+	}
+	if passes("egress", "pod to far pod, full-sized UDP") {
+		checks = append(checks, "forward-accept", "foreign-firewall", "path-mtu")
+	}
+	d := diagnose(w.Nodes[0], lab.Cmd{})
+	for _, check := range checks {
+		if said := d.says(check); said != "" {
+			v.losses = append(v.losses, "doctor: "+said)
 		}
 	}
 }

@@ -3,12 +3,12 @@ package e2e
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"os"
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"testing"
 
 	"k3snet.io/k3snet/e2e/internal/lab"
@@ -18,10 +18,6 @@ import (
 type setUp []string
 
 func (s setUp) String() string { return strings.Join(s, " ") }
-
-func (s setUp) has(part setUp) bool {
-	return !slices.ContainsFunc(part, func(name string) bool { return !slices.Contains(s, name) })
-}
 
 func (s setUp) without(name string) setUp {
 	return slices.DeleteFunc(slices.Clone(s), func(other string) bool { return other == name })
@@ -41,38 +37,6 @@ func generateSetUp(seed int) (s setUp) {
 	return s
 }
 
-// A difference is a smallest set-up on which k3snet does worse than flannel: in the
-// flows whose names hold that text, or else as a whole.
-type difference struct{ traits, flows, cause string }
-
-func (d difference) covers(s setUp, flow string) bool {
-	return d.flows != "" && strings.Contains(flow, d.flows) && s.has(strings.Fields(d.traits))
-}
-
-// differing holds the set-ups that are not worth running again.
-type differing struct {
-	sync.Mutex
-	list []setUp
-}
-
-func (d *differing) add(s setUp) {
-	d.Lock()
-	defer d.Unlock()
-	d.list = append(d.list, s)
-}
-
-// avoid takes a trait of each out of s, so that its other traits are still tried.
-func (d *differing) avoid(s setUp) setUp {
-	d.Lock()
-	defer d.Unlock()
-	for _, known := range d.list {
-		if len(known) > 0 && s.has(known) {
-			s = s.without(known[len(known)-1])
-		}
-	}
-	return s
-}
-
 func needSetUps(t *testing.T) {
 	t.Helper()
 	for _, program := range []string{"etcd", "kube-apiserver", "nft", "iptables-legacy"} {
@@ -86,18 +50,11 @@ func needSetUps(t *testing.T) {
 func TestGeneratedSetUps(t *testing.T) {
 	t.Parallel()
 	needSetUps(t)
-	var known differing
-	for _, k := range knownDifferences {
-		if k.flows == "" {
-			known.add(strings.Fields(k.traits))
-		}
-	}
 	try := func(t *testing.T, s setUp) {
 		s, v := judge(t, s)
 		t.Logf("%s: %s", s, v)
 		if len(v.losses) > 0 {
 			s, v = shrink(t, s, v)
-			known.add(s)
 			t.Errorf("k3snet does worse than flannel with K3SNET_SETUP=%q:\n%s", s, strings.Join(v.losses, "\n"))
 		}
 	}
@@ -109,7 +66,7 @@ func TestGeneratedSetUps(t *testing.T) {
 	}
 	first, count := setUpNumber(t, "K3SNET_SETUPS_SEED", "1"), setUpNumber(t, "K3SNET_SETUPS", "8")
 	for seed := first; seed < first+count; seed++ {
-		t.Run(fmt.Sprint("seed-", seed), func(t *testing.T) { t.Parallel(); try(t, known.avoid(generateSetUp(seed))) })
+		t.Run(fmt.Sprint("seed-", seed), func(t *testing.T) { t.Parallel(); try(t, generateSetUp(seed)) })
 	}
 }
 
@@ -122,31 +79,29 @@ func setUpNumber(t *testing.T, variable, otherwise string) int {
 	return n
 }
 
-func TestKnownDifferencesRemain(t *testing.T) {
-	t.Parallel()
-	needSetUps(t)
-	for _, k := range knownDifferences {
-		if v := compare(t, strings.Fields(k.traits), hasty); len(v.losses)+v.known == 0 {
-			t.Errorf("%q is listed as a difference (%s), but: %s", k.traits, k.cause, v)
-		}
-	}
+// advice has the trait for each flag that the takeover check may name.
+var advice = map[string]string{
+	"--accept-routed":                "routed:accepted",
+	"--iptables-forward-rules=false": "accept:off",
 }
 
 // judge believes a loss only if the takeover check does not foretell it, and a
 // patient second try shows one too. A setting that the check names must help.
 func judge(t *testing.T, s setUp) (setUp, verdict) {
 	t.Helper()
-	const takeover, tracked = "start:takeover", "advice:vxlan-conntrack"
+	const takeover = "start:takeover"
 	v := compare(t, s, hasty)
 	if len(v.losses) > 0 && !slices.Contains(s, takeover) {
 		if checked := compare(t, append(slices.Clone(s), takeover), hasty); checked.refusal != "" {
 			v = checked
 		}
 	}
-	switch {
-	case strings.Contains(v.refusal, "--vxlan-conntrack") && !slices.Contains(s, tracked):
-		return judge(t, append(s, tracked))
-	case len(v.losses) > 0:
+	for flag, trait := range advice {
+		if strings.Contains(v.refusal, flag) && !slices.Contains(s, trait) {
+			return judge(t, append(s, trait))
+		}
+	}
+	if len(v.losses) > 0 {
 		return s, compare(t, s, patient)
 	}
 	return s, v
@@ -156,7 +111,7 @@ func judge(t *testing.T, s setUp) (setUp, verdict) {
 func shrink(t *testing.T, s setUp, v verdict) (setUp, verdict) {
 	t.Helper()
 	for _, name := range s {
-		if strings.HasPrefix(name, "advice:") {
+		if slices.Contains(slices.Collect(maps.Values(advice)), name) {
 			continue
 		}
 		if smaller := compare(t, s.without(name), hasty); len(smaller.losses) > 0 {

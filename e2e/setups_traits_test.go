@@ -196,6 +196,11 @@ var traitGroups = []struct {
 		{"port-dropped-in-nftables", nftChain("forward", "filter hook forward priority 10", "tcp dport 7001 drop")},
 		{"all-dropped-first", together(hostRules("$iptables -I FORWARD -j DROP"), denies("pod to far pod", "egress"))},
 		{"all-rejected-last", together(hostRules("$iptables -A FORWARD -j REJECT"), denies("pod to far pod", "egress"))},
+		{"pods-accepted-and-rest-rejected", hostRules(`$iptables -A FORWARD -s $NET -j ACCEPT; $iptables -A FORWARD -d $NET -j ACCEPT
+			$iptables -A FORWARD -j REJECT`)},
+		{"one-port-accepted-and-rest-rejected", hostRules(`$iptables -A FORWARD -p tcp --dport 7000 -j ACCEPT
+			$iptables -A FORWARD -p $(by icmp ipv6-icmp) -j ACCEPT; $iptables -A FORWARD -j REJECT`)},
+		{"port-dropped-on-flannels-link", hostRules("$iptables -I FORWARD -i flannel+" + guarded)},
 		{"inbound-dropped",
 			together(hostRules("$iptables -I FORWARD -s $(by 198.51.100.0/24 2001:db8:100::/64) -m conntrack --ctstate NEW -j DROP"),
 				denies("outside to pod, routed"))},
@@ -214,6 +219,8 @@ var traitGroups = []struct {
 			"ct state established,related accept; meta l4proto ipv6-icmp accept; tcp dport 7000 accept; udp dport { 8472, 4789 } accept")},
 		{"nftables-tunnel-allowed-if-new",
 			nftChain("input", "filter hook input priority 0", "ct state new,established accept; meta l4proto udp drop")},
+		{"flannels-link-allowed", hostRules(`$iptables -A INPUT -i flannel+ -j ACCEPT; $iptables -A INPUT -i cni0 -j ACCEPT
+			$iptables -A INPUT -i lo -j ACCEPT; $iptables -A INPUT -i eth+ -j ACCEPT; $iptables -P INPUT DROP`)},
 		{"output-port-dropped", hostRules("$iptables -A OUTPUT" + guarded)},
 		{"output-allowed-if-new", hostRules(`$iptables -A OUTPUT -m conntrack --ctstate NEW,ESTABLISHED -j ACCEPT
 			$iptables -A OUTPUT -p udp -j DROP`)},
@@ -228,6 +235,7 @@ var traitGroups = []struct {
 			together(onHost(addSpare), nftChain("out", "nat hook postrouting priority 110", "$IP daddr $PARTNER snat to $SPARE"))},
 		{"partner-redirected", hostRules("$iptables -t nat -I PREROUTING -d $PARTNER -p tcp -j REDIRECT --to-ports 7000")},
 		{"all-masqueraded", hostRules("$iptables -t nat -A POSTROUTING -o eth0 -j MASQUERADE")},
+		{"all-masqueraded-late-in-nftables", nftChain("out", "nat hook postrouting priority 110", "oifname eth0 masquerade")},
 		{"host-port-taken", hostRules("$iptables -t nat -I PREROUTING -p tcp --dport 8080 -j REDIRECT --to-ports 7000")},
 		{"host-port-exempt",
 			together(hostRules("$iptables -t nat -I PREROUTING -i eth0 -p tcp --dport 8080 -j ACCEPT"), denies("outside to host port"))},
@@ -256,15 +264,7 @@ var traitGroups = []struct {
 		}},
 		{"no-cluster-cidr", func(s *shape) { s.withoutNetwork = true }},
 	}},
-	{"advice", 0, []trait{{"vxlan-conntrack", ourFlags("--vxlan-conntrack")}}},
-}
-
-var knownDifferences = []difference{
-	{"forward:policy-drop", "outside to pod, routed", "k3snet does not open a closed FORWARD chain to new connections from strangers"},
-	{"rules:added-later nat:partner-snat-late-in-nftables", "egress to the partner", "k3snet masquerades at priority 110, and flannel at 100"},
-	{"forward:nftables-allows-flannels-links", "", "the tunnel has another name; the takeover check names the rule"},
-	{"rules:added-later nat:partner-exempt-last", "egress to the partner", "k3snet masquerades after all of iptables' POSTROUTING"},
-	{"pods:network-holds-services address:service-on-a-link", "node to Service", "the source, a ClusterIP, passes for a pod's"},
-	{"forward:all-rejected-last", "", "k3snet's accept goes above a catch-all that ends the chain, where flannel carries nothing"},
-	{"pods:network-holds-nodes", "", "a cluster CIDR that holds a node's or the API's address is refused"},
+	// These two follow the takeover check's advice.
+	{"routed", 0, []trait{{"accepted", ourFlags("--accept-routed")}}},
+	{"accept", 0, []trait{{"off", ourFlags("--iptables-forward-rules=false")}}},
 }

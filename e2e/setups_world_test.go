@@ -142,6 +142,9 @@ COMMIT
 COMMIT
 END`
 
+// routeToPods leads to the pods of both nodes through the first.
+const routeToPods = "[ $N = 2 ] || for to in $SUB $SERVER; do $ip route add $to via $ADDR table 9; done"
+
 const useLegacy = `for name in $iptables $iptables-save $iptables-restore; do
 	ln -sf "$(command -v $iptables-legacy)" /etc/alternatives/$name
 done`
@@ -173,7 +176,7 @@ func (sh *shape) build(t lab.T, forFlannel bool) *world {
 		if sh.legacy {
 			w.run(n.Host, i, useLegacy)
 		}
-		w.run(l.Router, i, append([]string{"$ip route add $SUB via $ADDR table 9"}, sh.router...)...)
+		w.run(l.Router, i, append([]string{routeToPods}, sh.router...)...)
 		w.run(n.Host, i, append([]string{kubeProxy}, sh.host...)...)
 		if sh.nodeIP != (pair{}) {
 			n.Addrs = nil
@@ -218,7 +221,7 @@ func (w *world) addPods() {
 // startLimit is for a daemon that neither ends nor gets ready.
 const startLimit = 15 * time.Second
 
-func (w *world) startFlannel() (flannelds []*lab.Process) {
+func (w *world) launchFlannel() (flannelds []*lab.Process) {
 	for i, n := range w.Nodes {
 		f := w.shape.flannel
 		f.Args = w.flags(i+1, w.shape.flags)
@@ -227,20 +230,30 @@ func (w *world) startFlannel() (flannelds []*lab.Process) {
 	for i, n := range w.Nodes {
 		n.WaitFlannel(flannelds[i], startLimit)
 	}
+	return flannelds
+}
+
+func (w *world) startFlannel() []*lab.Process {
+	flannelds := w.launchFlannel()
 	w.addPods()
+	if w.shape.late {
+		// Rules below flannel's do nothing, but only until it starts again and moves its own to the end.
+		w.addRules()
+		for _, p := range flannelds {
+			p.Kill()
+		}
+		flannelds = w.launchFlannel()
+	}
 	// flanneld is ready before it has looked at its peers.
 	for i, n := range w.Nodes {
 		for _, cidr := range w.Nodes[1-i].PodCIDRs {
-			w.Within(patient.try, "flannel's route to "+cidr.String(), func() error {
+			w.Within(patient.all, "flannel's route to "+cidr.String(), func() error {
 				if n.Run("ip", fmt.Sprint("-", int(lab.FamilyOf(cidr.Addr()))), "route", "show", cidr.String()) == "" {
 					return fmt.Errorf("%s has none", n.Name)
 				}
 				return nil
 			})
 		}
-	}
-	if w.shape.late {
-		w.addRules()
 	}
 	return flannelds
 }
@@ -312,7 +325,11 @@ func compare(t *testing.T, s setUp, p pace) (v verdict) {
 	}
 	var flannel map[string]outcome
 	var built bool
-	measure := func(w *world) { v.weigh(s, w.flows(), flannel, w.send(p, flannel)) }
+	measure := func(w *world) {
+		got := w.send(p, flannel)
+		v.weigh(w.flows(), flannel, got)
+		v.consultDoctor(w, got)
+	}
 	err = lab.Attempt(t.Name(), func(lt lab.T) {
 		w := sh.build(lt, true)
 		built = true

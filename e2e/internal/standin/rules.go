@@ -23,9 +23,10 @@ func writeRules(f family, nftables, masquerade, forward bool) error {
 	chain := func(table, hook, name, comment string, rules ...[2]string) error {
 		iptables := f.pick("iptables", "ip6tables")
 		script := fmt.Sprintf("*%s\n:%s - [0:0]\n", table, name)
-		if run("", iptables, "-w", "-t", table, "-C", hook, "-m", "comment", "--comment", comment, "-j", name) != nil {
-			script += fmt.Sprintf("-A %s -m comment --comment %q -j %s\n", hook, comment, name)
+		if run("", iptables, "-w", "-t", table, "-C", hook, "-m", "comment", "--comment", comment, "-j", name) == nil {
+			script += fmt.Sprintf("-D %s -m comment --comment %q -j %s\n", hook, comment, name)
 		}
+		script += fmt.Sprintf("-A %s -m comment --comment %q -j %s\n", hook, comment, name)
 		for _, r := range rules {
 			script += fmt.Sprintf("-A %s %s -m comment --comment %q -j %s\n", name, names.Replace(r[0]), comment, r[1])
 		}
