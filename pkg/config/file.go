@@ -126,7 +126,8 @@ func (c Config) Marshal() ([]byte, error) {
 	for i, o := range c.options() {
 		// An unused "node" section would only invite edits to a shared file.
 		isDefault, isEmpty := slices.Equal(o.get(), defaults[i].get()), strings.Join(o.get(), "") == ""
-		if isDefault && (isEmpty || strings.HasPrefix(o.key, "node.")) {
+		// A daemon from before network policy refuses its keys.
+		if isDefault && (isEmpty || strings.HasPrefix(o.key, "node.") || strings.HasPrefix(o.key, "networkPolicy")) {
 			continue
 		}
 		parent, key := root, o.key
