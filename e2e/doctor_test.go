@@ -17,6 +17,7 @@ import (
 // diagnosis is the output of "doctor -o json".
 type diagnosis struct {
 	OK     bool
+	Notes  []string
 	Checks []struct {
 		Name, Result, Reason string
 		Findings             []struct{ Cause, Fix string }

@@ -30,6 +30,8 @@ type Report struct {
 	// OK is false if a check failed.
 	OK     bool     `json:"ok"`
 	Checks []Result `json:"checks"`
+	// Notes are worth knowing, and no fault.
+	Notes []string `json:"notes,omitempty"`
 }
 
 // Result is one check's.
@@ -107,6 +109,7 @@ func Run(ctx context.Context, cfg config.Config) (Report, error) {
 		}
 		report.Checks = append(report.Checks, r)
 	}
+	report.Notes = secondEngine(f)
 	return report, nil
 }
 
@@ -138,6 +141,9 @@ func (r Report) Print(w io.Writer) error {
 	}
 	for _, reason := range reasons {
 		fmt.Fprintf(&b, "not run: %s: %s\n", strings.Join(notRun[reason], ", "), terminal.Plain(reason))
+	}
+	for _, note := range r.Notes {
+		fmt.Fprintf(&b, "note: %s\n", plain(note))
 	}
 	if r.OK {
 		fmt.Fprintf(&b, "No problems found. Checks passed: %d, not run: %d.\n", count[Passed], count[NotRun])

@@ -88,26 +88,40 @@ func pause(ctx context.Context, least time.Duration) bool {
 	}
 }
 
-// Count returns how many policies there are, of both kinds. After an error, which kube.Refused knows if it is about
-// rights, it returns those found so far.
-func Count(ctx context.Context, client *kube.Client) (int, error) {
-	namespaced, err := count(ctx, client, networkPolicies)
-	if err != nil {
-		return 0, err
+// Count returns how many policies there are, of both kinds, and the name of one. After an error, which kube.Refused
+// knows if it is about rights, it returns those found so far.
+func Count(ctx context.Context, client *kube.Client) (n int, example string, err error) {
+	count := func(r watch.Resource) error {
+		var page struct {
+			Metadata struct{ RemainingItemCount int }
+			Items    []struct{ Metadata kube.Meta }
+		}
+		err := client.Get(ctx, r.Path+"?limit=1", &page)
+		if n == 0 && len(page.Items) > 0 {
+			example = page.Items[0].Metadata.String()
+		}
+		n += len(page.Items) + page.Metadata.RemainingItemCount
+		return err
+	}
+	if err := count(networkPolicies); err != nil {
+		return 0, "", err
 	}
 	for _, version := range clusterVersions {
-		if n, err := count(ctx, client, clusterPolicies(version)); kube.Code(err) != http.StatusNotFound {
-			return namespaced + n, err
+		if err := count(clusterPolicies(version)); kube.Code(err) != http.StatusNotFound {
+			return n, example, err
 		}
 	}
-	return namespaced, nil
+	return n, example, nil
 }
 
-func count(ctx context.Context, client *kube.Client, r watch.Resource) (int, error) {
-	var page struct {
-		Metadata struct{ RemainingItemCount int }
-		Items    []struct{}
+// Rights returns those that a Source needs.
+func Rights() (rights []kube.Right) {
+	for _, r := range [][2]string{
+		{"", "pods"}, {"", "namespaces"}, {"networking.k8s.io", "networkpolicies"}, {"policy.networking.k8s.io", "clusternetworkpolicies"},
+	} {
+		for _, verb := range []string{"list", "watch"} {
+			rights = append(rights, kube.Right{Verb: verb, Group: r[0], Resource: r[1]})
+		}
 	}
-	err := client.Get(ctx, r.Path+"?limit=1", &page)
-	return len(page.Items) + page.Metadata.RemainingItemCount, err
+	return append(rights, kube.Right{Verb: "get", Resource: "pods"})
 }

@@ -115,7 +115,10 @@ func main() {
 		src.Want(scope)
 		return "ok", err
 	})
-	answer("/count", func(r *http.Request) (any, error) { return source.Count(r.Context(), client) })
+	answer("/count", func(r *http.Request) (any, error) {
+		n, _, err := source.Count(r.Context(), client)
+		return n, err
+	})
 	answer("/at/{addr}", func(r *http.Request) (any, error) {
 		return src.PodAt(r.Context(), netip.MustParseAddr(r.PathValue("addr")))
 	})
