@@ -69,7 +69,7 @@ dist: cross
 debs:
 	@go run ./tools/image -arch "$$(go env GOARCH)" -fetch-only $(IMAGEFLAGS)
 
-# conf/k3snet.yaml and conf/k3snet-host.yaml, from the chart.
+# conf/k3snet*.yaml, from the chart.
 manifests:
 	@scripts/manifests.sh
 

@@ -24,6 +24,7 @@ data:
     hostPortAddresses:
     - all
     mode: k3snet
+    networkPolicy: true
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -38,6 +39,16 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  # These are for network policy alone.
+  - apiGroups: [""]
+    resources: [pods, namespaces]
+    verbs: [get, list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [get, list, watch]
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies]
+    verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -94,7 +105,7 @@ spec:
         app.kubernetes.io/name: k3snet
       annotations:
         # The daemon reads its file once, so a change has to restart it.
-        k3snet.io/config-checksum: "7a4b6d09970e8834"
+        k3snet.io/config-checksum: "d8aa4d0c4b8895d2"
         kubectl.kubernetes.io/default-container: k3snet
     spec:
       hostNetwork: true

@@ -25,7 +25,7 @@ func TestManifestsMatchTheChart(t *testing.T) {
 	if out, err := cmd.CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, out)
 	}
-	for _, name := range []string{"k3snet.yaml", "k3snet-host.yaml"} {
+	for _, name := range []string{"k3snet.yaml", "k3snet-host.yaml", "k3snet-host-policy.yaml"} {
 		if out, err := exec.Command("diff", filepath.Join(lab.Root(), "conf", name), filepath.Join(dir, name)).CombinedOutput(); err != nil {
 			t.Errorf("conf/%s differs from the chart; run make manifests:\n%s", name, out)
 		}
@@ -117,11 +117,12 @@ func TestChartGrantsOnlyWhatAFeatureNeeds(t *testing.T) {
 func TestChartRefusesWhatItWouldIgnore(t *testing.T) {
 	t.Parallel()
 	for values, want := range map[string]string{
-		"podCidr=10.244.0.0/16":       "podCidr",
-		"config.backend=udp":          "backend",
-		"args={--cni-bin-dir=/x}":     "belongs under config",
-		"config.health.bind={eth1}":   "the kubelet probes",
-		"kubeAPIURL=192.168.0.1:6443": "kubeAPIURL",
+		"podCidr=10.244.0.0/16":                                     "podCidr",
+		"config.backend=udp":                                        "backend",
+		"args={--cni-bin-dir=/x}":                                   "belongs under config",
+		"config.health.bind={eth1}":                                 "the kubelet probes",
+		"config.networkPolicy=false,config.networkPolicyAudit=true": "need config.networkPolicy=true",
+		"kubeAPIURL=192.168.0.1:6443":                               "kubeAPIURL",
 	} {
 		if out, err := renderChart(t, values); err == nil || !strings.Contains(out, want) {
 			t.Errorf("%s: got %v, want an error about %q:\n%.500s", values, err, want, out)

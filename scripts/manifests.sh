@@ -19,3 +19,5 @@ render() {
 
 render k3snet.yaml 'k3snet, for kubectl apply. See docs/install.md.'
 render k3snet-host.yaml 'The account of daemons installed by install.sh. See docs/install.md.' --set hostInstall=true
+render k3snet-host-policy.yaml 'In place of k3snet-host.yaml, for daemons that run with --network-policy.' \
+	--set hostInstall=true,config.networkPolicy=true

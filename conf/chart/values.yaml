@@ -11,6 +11,9 @@ imagePullSecrets: []
 # docs/configuration.md can go here. Mounts and rights follow from it:
 # `backend: wireguard` adds /dev/net/tun, `fastPath: true` adds SYS_ADMIN,
 # and `cni.binDir` and `cni.confDir` move the host paths.
+# `networkPolicy: true` adds the right to read Pods, Namespaces and policies.
+# If that key is not given, an installation turns it on (but not with
+# k3sDataDir or hostInstall), and an upgrade leaves it as it is.
 config:
   mode: k3snet
   backend: vxlan

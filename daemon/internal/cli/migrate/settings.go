@@ -283,6 +283,11 @@ func (s *settings) merge() {
 	// Only in iptables does flannel's accept open a FORWARD chain.
 	c.Firewall.AcceptRouted = f.Firewall.AcceptForward && (c.Firewall.AcceptRouted || f.Firewall.Mode != config.FirewallNFTables)
 	c.HostPorts = f.HostPorts
+	// The manifest has policy on for everyone. Its further settings show that the operator means it.
+	if c.NetworkPolicy && !c.NetworkPolicyAudit && len(c.NetworkPolicyRouters) == 0 {
+		c.NetworkPolicy = false
+		s.notes = append(s.notes, "flannel enforces no NetworkPolicy, so networkPolicy is turned off. Turn it on after the move.")
+	}
 	if selects(f.Node) && !selects(c.Node) {
 		c.Node.Interfaces, c.Node.InterfaceRegexps = f.Node.Interfaces, f.Node.InterfaceRegexps
 		c.Node.InterfaceCanReach = f.Node.InterfaceCanReach
