@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -17,7 +16,7 @@ func TestHelmKeepsPolicyAsItWasFromRelease(t *testing.T) {
 	lab.Need(t, "helm")
 	releases := lab.Releases(t)
 	l := lab.New(t, lab.Options{Nodes: 1, API: true, NoDaemon: true, NoPlugin: true})
-	charts := strings.NewReplacer("NEW", "net "+filepath.Join(lab.Root(), "conf/chart"), "OLD", "net "+filepath.Join(releases[0].Dir, "conf/chart"))
+	charts := strings.NewReplacer("NEW", "net "+lab.Root()+"/conf/chart", "OLD", "net "+releases[0].Dir+"/conf/chart")
 	env := []string{"KUBECONFIG=" + l.API.Kubeconfig("admin"), "HOME=" + l.Dir}
 	const configMap = "/api/v1/namespaces/kube-system/configmaps/k3snet"
 	// helm runs commands, and checks both the setting and the rights after the last.

@@ -98,7 +98,8 @@ func (s sourceRig) podWatches(want int) {
 	s.Eventually("the count of Pod watches", func() error {
 		out, err := s.API.Exec(lab.Cmd{Args: []string{"kubectl", "--kubeconfig", s.API.Kubeconfig("admin"), "get", "--raw", "/metrics"}})
 		got := 0
-		for _, m := range regexp.MustCompile(`apiserver_longrunning_requests\{.*resource="pods".*\} (\d)`).FindAllStringSubmatch(out.Stdout, -1) {
+		gauge := regexp.MustCompile(`apiserver_longrunning_requests\{.*resource="pods".*\} (\d)`)
+		for _, m := range gauge.FindAllStringSubmatch(out.Stdout, -1) {
 			got += int(m[1][0] - '0')
 		}
 		if err != nil || got != want {
@@ -139,7 +140,9 @@ func TestPolicySourceFollowsTheAPI(t *testing.T) {
 
 	const web, job, db = "a/web [10.42.1.2] map[] [{http 6 80}]", "a/job [10.42.2.3] map[] []", "b/db [10.42.2.2 fd00:42:0:2::2] map[] []"
 	s.want(`{"Local": true, "PodsOf": ["a"]}`)
-	s.shows(is{"have": "{true [a] false false}", "local": "new []; web [10.42.1.2]", "peer": job + "; " + web, "namespace-a": "red", "node": ""})
+	s.shows(is{
+		"have": "{true [a] false false}", "local": "new []; web [10.42.1.2]", "peer": job + "; " + web, "namespace-a": "red", "node": "",
+	})
 	s.podWatches(own + 2)
 	api.Request("PATCH", lab.Pods("a")+"/job/status", `{"status": {"phase": "Succeeded"}}`, nil)
 	s.shows(is{"peer": web})
@@ -152,7 +155,8 @@ func TestPolicySourceFollowsTheAPI(t *testing.T) {
 	})
 
 	for path, want := range (is{
-		"/pod/a/web": "web on n1", "/pod/a/none": "no such Pod", "/pod/a/host": "host's network", "/pod/a/job": "has finished", "/count": "2",
+		"/pod/a/web": "web on n1", "/pod/a/none": "no such Pod", "/pod/a/host": "host's network", "/pod/a/job": "has finished",
+		"/count":        "2",
 		"/at/10.42.2.2": "db on n2", "/at/fd00:42:0:2::2": "db on n2",
 		"/at/10.42.2.3": "<nil>", "/at/192.168.77.11": "<nil>", "/at/fd00:42:0:2::9": "<nil>", "/at/2001:db8::1": "<nil>",
 	}) {
@@ -163,8 +167,8 @@ func TestPolicySourceFollowsTheAPI(t *testing.T) {
 	api.Request("POST", lab.ClusterPolicies, `{"apiVersion": "policy.networking.k8s.io/v1beta1", "kind": "ClusterNetworkPolicy",
 		"metadata": {"name": "all"}, "spec": {"tier": "Admin", "priority": 1, "subject": {"namespaces": {}},
 		"egress": [{"action": "Accept", "to": [{"domainNames": ["example.com"]}]}]}}`, nil)
-	const both = "Admin all [egress[0].to[0]: domainNames is not supported; it matches nothing]; " + namespaced
-	changes := sourceFacts(s.shows(is{"policy": both}), "changes")
+	const all = "all [egress[0].to[0]: domainNames is not supported; it matches nothing]"
+	changes := sourceFacts(s.shows(is{"policy": "Admin " + all + "; " + namespaced}), "changes")
 	s.answers("/count", "3")
 
 	// A restart of the server changes nothing, and neither does a version that is no longer served.
@@ -190,10 +194,12 @@ func TestPolicySourceFollowsTheAPI(t *testing.T) {
 	api.Request("PATCH", strings.Replace(lab.ClusterPolicies, "v1beta1", "v1alpha2", 1)+"/all", `{"spec": {"tier": "Baseline"}}`, nil)
 	var policyChanges, podChanges int
 	_, _ = fmt.Sscan(changes, &policyChanges, &podChanges)
-	s.shows(is{"changes": fmt.Sprint(policyChanges+1, podChanges), "policy Baseline": strings.TrimSuffix(both[len("Admin "):], "; "+namespaced)})
+	s.shows(is{"changes": fmt.Sprint(policyChanges+1, podChanges), "policy Baseline": all})
 
 	api.RemovePolicyCRD()
 	s.want(`{}`)
-	s.shows(is{"listed": "true", "failing": "false", "policy": namespaced, "have": "{false [] false false}", "local": "", "peer": "", "node": ""})
+	s.shows(is{
+		"listed": "true", "failing": "false", "policy": namespaced, "have": "{false [] false false}", "local": "", "peer": "", "node": "",
+	})
 	s.podWatches(own)
 }

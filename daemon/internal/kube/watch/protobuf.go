@@ -31,11 +31,18 @@ const (
 
 // The field numbers that all objects share.
 const (
-	ObjectMetadata, ObjectSpec, ObjectStatus = 1, 2, 3
+	ObjectMetadata = 1
+	ObjectSpec     = 2
+	ObjectStatus   = 3
 
-	MetaName, MetaNamespace, MetaUID, metaVersion = 1, 3, 5, 6
-	MetaCreated, MetaDeleted                      = 8, 9
-	MetaLabels, MetaAnnotations                   = 11, 12
+	MetaName        = 1
+	MetaNamespace   = 3
+	MetaUID         = 5
+	metaVersion     = 6
+	MetaCreated     = 8
+	MetaDeleted     = 9
+	MetaLabels      = 11
+	MetaAnnotations = 12
 )
 
 // Message is an encoded object, or part of one. Its methods read protobuf.

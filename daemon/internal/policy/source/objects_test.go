@@ -45,7 +45,8 @@ func randomPod(r *rand.Rand) (*corev1.Pod, *spec.LocalPod) {
 		Labels: randomLabels(r), Annotations: randomLabels(r), DeletionTimestamp: pick(r, nil, new(metav1.Unix(5, 0))),
 	}}
 	o.Spec.NodeName, o.Spec.HostNetwork, o.Spec.HostPID = "n1", r.IntN(8) == 0, r.IntN(2) == 0
-	o.Status.Phase, o.Status.HostIP = pick[corev1.PodPhase](r, "Pending", "Running", "Running", "Unknown", "Succeeded", "Failed"), "192.0.2.1"
+	o.Status.Phase = pick[corev1.PodPhase](r, "Pending", "Running", "Running", "Unknown", "Succeeded", "Failed")
+	o.Status.HostIP = "192.0.2.1"
 	want := &spec.LocalPod{UID: "uid", Node: "n1", Pod: spec.Pod{
 		Name: "p", Created: o.CreationTimestamp.Unix(), Identity: &spec.Identity{Namespace: o.Namespace, Labels: o.Labels},
 	}}
@@ -57,7 +58,9 @@ func randomPod(r *rand.Rand) (*corev1.Pod, *spec.LocalPod) {
 	}
 	for range r.IntN(3) {
 		protocol := r.IntN(3)
-		port := spec.NamedPort{Name: pick(r, "", "dns", "web"), Protocol: []spec.Protocol{6, 17, 132}[protocol], Number: pick[uint16](r, 53, 65535)}
+		port := spec.NamedPort{
+			Name: pick(r, "", "dns", "web"), Protocol: []spec.Protocol{6, 17, 132}[protocol], Number: pick[uint16](r, 53, 65535),
+		}
 		c := corev1.Container{Name: "c", Ports: []corev1.ContainerPort{
 			{Name: port.Name, HostPort: 9, ContainerPort: int32(port.Number), Protocol: []corev1.Protocol{"TCP", "UDP", "SCTP"}[protocol]},
 		}}
@@ -90,7 +93,8 @@ func TestDecodesThePodsThatKubernetesEncodes(t *testing.T) {
 		o, want := randomPod(r)
 		encoded := watch.Message(must(o.Marshal()))
 		local, peer := must(ids.decodeLocal(encoded)), must(ids.decodePeer(encoded))
-		if diff := cmp.Diff(want, local.value, comparing); diff != "" || local.ignored != (want == nil) || local.key != (key{o.Namespace, "p"}) {
+		diff := cmp.Diff(want, local.value, comparing)
+		if diff != "" || local.ignored != (want == nil) || local.key != (key{o.Namespace, "p"}) {
 			t.Fatalf("%+v gave %+v:\n%s", o, local, diff)
 		}
 		if isPeer := want != nil && len(want.Addrs) > 0; peer.key != local.key || isPeer != (peer.value != nil) {
@@ -112,7 +116,8 @@ func TestDecodesNodesAndNamespaces(t *testing.T) {
 		{Type: "Hostname", Address: "192.0.2.9"}, {Type: "InternalIP", Address: "192.0.2.1"}, {Type: "InternalIP", Address: "junk"},
 		{Type: "ExternalIP", Address: "fd00::1"}, {Type: "ExternalIP", Address: "::ffff:192.0.2.1"},
 	}}}
-	got := fmt.Sprint(must(decodeNode(must(node.Marshal()))).value, must(decodeNamespace(must((&corev1.Namespace{ObjectMeta: meta}).Marshal()))))
+	namespace := corev1.Namespace{ObjectMeta: meta}
+	got := fmt.Sprint(must(decodeNode(must(node.Marshal()))).value, must(decodeNamespace(must(namespace.Marshal()))))
 	if want := "{map[a:b c:] [192.0.2.1 fd00::1]} {{ x} map[a:b c:] false}"; got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}
@@ -133,7 +138,8 @@ func TestManyPodsAreSmallAndLeaveNothing(t *testing.T) {
 	var list []entry[*spec.Pod]
 	for i := range pods {
 		o := corev1.Pod{ObjectMeta: metav1.ObjectMeta{
-			Namespace: fmt.Sprint("ns", i%100), Name: fmt.Sprintf("checkout-7d9f8b6c54-%05d", i), Labels: map[string]string{"app": fmt.Sprint(i % 1000)},
+			Namespace: fmt.Sprint("ns", i%100), Name: fmt.Sprintf("checkout-7d9f8b6c54-%05d", i),
+			Labels: map[string]string{"app": fmt.Sprint(i % 1000)},
 		}}
 		o.Status.PodIPs = []corev1.PodIP{{IP: fmt.Sprintf("10.42.%d.%d", i>>8, i&255)}}
 		list = append(list, must(s.identities.decodePeer(must(o.Marshal()))))

@@ -21,8 +21,9 @@ func TestSelectorsMatchAsKubernetesDoes(t *testing.T) {
 		theirs := &metav1.LabelSelector{MatchLabels: randomLabels(r)}
 		for range r.IntN(3) {
 			theirs.MatchExpressions = append(theirs.MatchExpressions, metav1.LabelSelectorRequirement{
-				Key: pick(r, "a", "b", "ab"), Operator: pick[metav1.LabelSelectorOperator](r, "In", "NotIn", "Exists", "DoesNotExist", "Gt"),
-				Values: pick(r, nil, nil, []string{""}, []string{"x", "b", "x"}),
+				Key:      pick(r, "a", "b", "ab"),
+				Operator: pick[metav1.LabelSelectorOperator](r, "In", "NotIn", "Exists", "DoesNotExist", "Gt"),
+				Values:   pick(r, nil, nil, []string{""}, []string{"x", "b", "x"}),
 			})
 		}
 		var read labelSelector
@@ -128,13 +129,16 @@ func TestReadsClusterPolicies(t *testing.T) {
 	cases := []policyCase{
 		{"tier: Baseline, priority: 3, subject: {pods: {namespaceSelector: {matchLabels: {a: b}}, podSelector: {matchLabels: {c: d}}}}",
 			"Baseline 3 /[{a [b] false}] [{c [d] false}] [false false]", ""},
-		{head + "ingress: [{name: r-, action: Pass, from: [{namespaces: {matchLabels: {a: b}}}, {pods: {podSelector: {matchLabels: {c: d}}}}]}]",
+		{head + "ingress: [{name: r-, action: Pass, from: [{namespaces: {matchLabels: {a: b}}}, " +
+			"{pods: {podSelector: {matchLabels: {c: d}}}}]}]",
 			admin + "ingress r-Pass [/[{a [b] false}] [] /[] [{c [d] false}] anyport]", ""},
 		{head + "egress: [{action: Deny, to: [{nodes: {}}, {networks: [10.1.1.1/8, '::/0']}], protocols: [{destinationNamedPort: web}, " +
-			"{tcp: {destinationPort: {number: 80}}}, {udp: {destinationPort: {range: {start: 1, end: 9}}}}, {sctp: {destinationPort: {number: 2}}}]}]",
+			"{tcp: {destinationPort: {number: 80}}}, {udp: {destinationPort: {range: {start: 1, end: 9}}}}, " +
+			"{sctp: {destinationPort: {number: 2}}}]}]",
 			admin + "egress Deny [nodes [] {10.0.0.0/8 []} {::/0 []} {0 0 0 web} {6 80 80 } {17 1 9 } {132 2 2 }]", ""},
 
-		{head + "egress: [{action: Accept, to: [{domainNames: [a.io]}, {nodes: {}}]}]", admin + "egress Accept [nodes [] anyport]", "domainNames"},
+		{head + "egress: [{action: Accept, to: [{domainNames: [a.io]}, {nodes: {}}]}]",
+			admin + "egress Accept [nodes [] anyport]", "domainNames"},
 		{head + "egress: [{action: Pass, to: [{domainNames: [a.io]}]}]", admin + "egress Deny [anyone anyport]", "denies everything"},
 		{head + "egress: [{action: Log, to: [{nodes: {}}]}]", admin + "egress Deny [nodes [] anyport]", `action "Log"`},
 		{head + "ingress: [{action: Accept, from: [{nodes: {}}]}]", admin + "ingress Accept []", `"nodes"`},
@@ -143,14 +147,18 @@ func TestReadsClusterPolicies(t *testing.T) {
 		{"tier: Admin, priority: 7, " + rules, "Admin 7" + closed, "selects all pods"},
 		{head + "egress: 1, " + rules, "Admin 7" + closed, "spec: "},
 	}
+	const denyAll = "Deny [anyone anyport]"
 	for _, rest := range []string{
-		"to: []", "to: [{nodes: {}}, {}]", "to: [{accounts: {}}]", "to: [{networks: [10.0.0.0/8, junk]}]", "to: [{nodes: {}, namespaces: {}}]",
-		"to: [{nodes: {matchExpressions: [{key: a, operator: Gt, values: ['1']}]}}]", "to: [{nodes: {}}], ports: [{portNumber: {port: 1}}]",
+		"to: []", "to: [{nodes: {}}, {}]", "to: [{accounts: {}}]", "to: [{networks: [10.0.0.0/8, junk]}]",
+		"to: [{nodes: {}, namespaces: {}}]",
+		"to: [{nodes: {matchExpressions: [{key: a, operator: Gt, values: ['1']}]}}]",
+		"to: [{nodes: {}}], ports: [{portNumber: {port: 1}}]",
 		"to: [{nodes: {}}], protocols: [{}]", "to: [{nodes: {}}], protocols: [{icmp: {}}]", "to: [{nodes: {}}], protocols: [{tcp: {}}]",
 		"to: [{nodes: {}}], protocols: [{tcp: {destinationPort: {number: 1}, flags: syn}}]",
 	} {
-		for action, want := range map[string]string{"Accept": "Accept []", "Deny": "Deny [anyone anyport]", "Pass": "Deny [anyone anyport]"} {
-			cases = append(cases, policyCase{head + "egress: [{action: " + action + ", " + rest + "}]", admin + "egress " + want, "egress[0]"})
+		for action, want := range map[string]string{"Accept": "Accept []", "Deny": denyAll, "Pass": denyAll} {
+			rule := "egress: [{action: " + action + ", " + rest + "}]"
+			cases = append(cases, policyCase{head + rule, admin + "egress " + want, "egress[0]"})
 		}
 	}
 	for _, c := range cases {

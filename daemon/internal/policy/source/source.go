@@ -185,7 +185,8 @@ func (s *Source) state(u *spec.Update) {
 	}
 	namespaced, clusterWide := listed(s.namespaced.state()), listed(s.clusterWide.state())
 	namespaces, local := listed(s.namespaces.state()), listed(s.local.state())
-	have := spec.Scope{Local: namespaces && local, Nodes: listed(s.nodes.state()), AllPods: s.peers.wide != nil && listed(&s.peers.wide.feed)}
+	have := spec.Scope{Local: namespaces && local, Nodes: listed(s.nodes.state())}
+	have.AllPods = s.peers.wide != nil && listed(&s.peers.wide.feed)
 	for _, namespace := range slices.Sorted(maps.Keys(s.peers.narrow)) {
 		if listed(&s.peers.narrow[namespace].feed) && !have.AllPods {
 			have.PodsOf = append(have.PodsOf, namespace)

@@ -148,7 +148,8 @@ func TestNoPodBlinksAsTheScopeChanges(t *testing.T) {
 					l.advance(events, max(l.seen, len(events)-random.IntN(4)), random.IntN(8) == 0)
 				}
 			case "scope":
-				want = spec.Scope{AllPods: random.IntN(3) == 0, PodsOf: pick(random, nil, []string{"a"}, []string{"a", "b"}, []string{"b", "c"})}
+				want.AllPods = random.IntN(3) == 0
+				want.PodsOf = pick(random, nil, []string{"a"}, []string{"a", "b"}, []string{"b", "c"})
 				s.linger = time.Hour
 				s.scope(want)
 			case "time":
@@ -213,7 +214,9 @@ func TestOnlyUsedFieldsWake(t *testing.T) {
 	if s.Take().Listed {
 		t.Error("one kind counts as both")
 	}
-	s.clusterWide.Replace([]entry[*spec.Policy]{cluster("a", "Baseline", 0), cluster("b", "Admin", 9), cluster("d", "Admin", 2), cluster("c", "Admin", 2)})
+	s.clusterWide.Replace([]entry[*spec.Policy]{
+		cluster("a", "Baseline", 0), cluster("b", "Admin", 9), cluster("d", "Admin", 2), cluster("c", "Admin", 2),
+	})
 	first, order := s.Take(), ""
 	for _, p := range first.Policies {
 		order += p.Name

@@ -57,7 +57,8 @@ func (s *seen) show(w http.ResponseWriter, _ *http.Request) {
 	defer s.mu.Unlock()
 	u := s.last
 	lines := []string{
-		fmt.Sprint("listed ", u.Listed), fmt.Sprint("have ", u.Have), fmt.Sprint("failing ", u.Err != nil), fmt.Sprint("refused ", kube.Refused(u.Err)),
+		fmt.Sprint("listed ", u.Listed), fmt.Sprint("have ", u.Have),
+		fmt.Sprint("failing ", u.Err != nil), fmt.Sprint("refused ", kube.Refused(u.Err)),
 		fmt.Sprint("changes ", s.policyChanges, s.podChanges), fmt.Sprint("error ", u.Err),
 	}
 	for _, p := range u.Policies {
