@@ -95,8 +95,9 @@ func (s sourceRig) addPod(namespace, name, spec string, ips ...string) {
 // podWatches waits for the API server's own count.
 func (s sourceRig) podWatches(want int) {
 	s.T.Helper()
+	env := []string{"KUBECONFIG=" + s.API.Kubeconfig("admin"), "HOME=" + s.Dir}
 	s.Eventually("the count of Pod watches", func() error {
-		out, err := s.API.Exec(lab.Cmd{Args: []string{"kubectl", "--kubeconfig", s.API.Kubeconfig("admin"), "get", "--raw", "/metrics"}})
+		out, err := s.API.Exec(lab.Cmd{Args: []string{"kubectl", "get", "--raw", "/metrics"}, Env: env})
 		got := 0
 		gauge := regexp.MustCompile(`apiserver_longrunning_requests\{.*resource="pods".*\} (\d)`)
 		for _, m := range gauge.FindAllStringSubmatch(out.Stdout, -1) {
