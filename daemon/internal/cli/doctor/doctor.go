@@ -143,7 +143,7 @@ func (r Report) Print(w io.Writer) error {
 		fmt.Fprintf(&b, "not run: %s: %s\n", strings.Join(notRun[reason], ", "), terminal.Plain(reason))
 	}
 	for _, note := range r.Notes {
-		fmt.Fprintf(&b, "note: %s\n", plain(note))
+		fmt.Fprintf(&b, "note: %s\n", terminal.Plain(note))
 	}
 	if r.OK {
 		fmt.Fprintf(&b, "No problems found. Checks passed: %d, not run: %d.\n", count[Passed], count[NotRun])
