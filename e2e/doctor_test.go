@@ -97,7 +97,7 @@ func checkDoctorInPods(c *lab.Cluster) {
 	for _, n := range c.Nodes {
 		pod := c.Kubectl("-n", "kube-system", "get", "pod", "-l", "app.kubernetes.io/name=k3snet", "--field-selector", "spec.nodeName="+n.Name, "-o", "name")
 		out, err := c.TryKubectl("", "-n", "kube-system", "exec", strings.TrimSpace(pod), "-c", "k3snet", "--", "k3snet-daemon", "doctor")
-		if err != nil || !strings.HasPrefix(out, "not run: network-policies: ") || !strings.Contains(out, "not run: 1.") {
+		if err != nil || !strings.HasPrefix(out, "No problems found.") || !strings.Contains(out, "not run: 0.") {
 			c.T.Errorf("doctor on %s: %v\n%s", n.Name, err, out)
 		}
 	}
