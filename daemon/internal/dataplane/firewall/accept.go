@@ -47,10 +47,7 @@ func (a *Accept) Apply(ctx context.Context, p *plan.Plan, audit bool) (o loop.Ou
 	defer conn.Close()
 	var failed, blocked error
 	for _, tool := range xt.Tools {
-		did, err := ensureAccept(ctx, &conn, tool, specs(n.Rules.Accepts, tool.Family))
-		if did.Changed {
-			a.firewall.ranIPTables.Store(true)
-		}
+		did, err := a.ensure(ctx, &conn, tool, specs(n.Rules.Accepts, tool.Family))
 		if did.Blocker != 0 {
 			blocked = errors.Join(blocked, fmt.Errorf("rule %d of %s's FORWARD chain drops all that reaches it, above k3snet's accept",
 				did.Blocker, tool))
@@ -75,7 +72,7 @@ func (a *Accept) Apply(ctx context.Context, p *plan.Plan, audit bool) (o loop.Ou
 	return o
 }
 
-func ensureAccept(ctx context.Context, conn *nft.Conn, tool xt.Tool, rules []chains.Rule) (did chains.Result, err error) {
+func (a *Accept) ensure(ctx context.Context, conn *nft.Conn, tool xt.Tool, rules []chains.Rule) (did chains.Result, err error) {
 	if len(rules) == 0 {
 		items, err := acceptChain.Owned(ctx, conn, tool)
 		return did, errors.Join(err, kernel.Remove(items))
@@ -83,7 +80,7 @@ func ensureAccept(ctx context.Context, conn *nft.Conn, tool xt.Tool, rules []cha
 	if !tool.MayHave(conn, acceptChain.Table, acceptChain.Parent) {
 		return did, nil
 	}
-	did, err = acceptChain.Ensure(ctx, conn, tool, rules)
+	did, err = a.firewall.ensure(ctx, conn, tool, acceptChain, rules)
 	harmless := errors.Is(err, xt.ErrNotInstalled) && tool.Flavour == xt.NFT && !dropsByDefault(conn, tool)
 	if err != nil && !harmless {
 		return did, fmt.Errorf("accepting pod traffic in %s's FORWARD chain: %w", tool, err)

@@ -62,9 +62,6 @@ func (c *Chains) Apply(ctx context.Context, p *plan.Plan, audit bool) (o loop.Ou
 	if f.usesIPTables() {
 		var changed bool
 		changed, err = c.write(ctx, rs)
-		if changed {
-			f.ranIPTables.Store(true)
-		}
 		if tried := c.tried.Swap(rs); tried == nil || !tried.SameRules(rs) {
 			o.Then = append(o.Then, c.Next)
 		}
@@ -102,10 +99,10 @@ func (c *Chains) write(ctx context.Context, rs *ruleset.Ruleset) (changed bool, 
 				obsolete = append(obsolete, items...)
 				continue
 			}
-			did, err := chain.Ensure(ctx, &conn, tool, rules)
+			did, err := c.firewall.ensure(ctx, &conn, tool, chain, rules)
 			if coarse := specs(byPortAlone(rs.Chains[hook]), tool.Family); err != nil && !slices.Equal(coarse, rules) {
 				refusal := err
-				if did, err = chain.Ensure(ctx, &conn, tool, coarse); err == nil && did.Changed {
+				if did, err = c.firewall.ensure(ctx, &conn, tool, chain, coarse); err == nil && did.Changed {
 					slog.Warn("guarding VXLAN by its port alone, whatever its VNI; load the module xt_u32", "chain", chain.Name, "error", refusal)
 				}
 			}

@@ -71,10 +71,7 @@ func (e *Exemptions) write(ctx context.Context, want [2]uint32) (err error) {
 		switch {
 		case want[tool.Family]&bit != 0:
 			rule := chains.Rule{Spec: xt.Spec(fmt.Sprintf("-j MARK --or-mark %#x", bit)), Comment: "k3snet may masquerade this [k3snet]"}
-			did, failed := markChain.Ensure(ctx, &conn, tool, []chains.Rule{rule})
-			if did.Changed {
-				e.firewall.ranIPTables.Store(true)
-			}
+			_, failed := e.firewall.ensure(ctx, &conn, tool, markChain, []chains.Rule{rule})
 			err = errors.Join(err, failed)
 		case e.marking[tool.Family]&bit != 0:
 			items, failed := markChain.Owned(ctx, &conn, tool)

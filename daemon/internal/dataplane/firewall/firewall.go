@@ -5,6 +5,7 @@
 package firewall
 
 import (
+	"context"
 	"sync/atomic"
 
 	"k3snet.io/k3snet/daemon/internal/plan/ruleset"
@@ -12,6 +13,7 @@ import (
 	"k3snet.io/k3snet/internal/kernel"
 	"k3snet.io/k3snet/internal/kernel/nft"
 	"k3snet.io/k3snet/internal/kernel/xt"
+	"k3snet.io/k3snet/internal/kernel/xt/chains"
 	"k3snet.io/k3snet/pkg/config"
 )
 
@@ -42,6 +44,15 @@ func New(mode config.FirewallMode) *Firewall {
 }
 
 func (f *Firewall) usesIPTables() bool { return f.mode == config.FirewallIPTables }
+
+// ensure writes a chain of iptables, and lets the monitor know.
+func (f *Firewall) ensure(ctx context.Context, c *nft.Conn, t xt.Tool, chain chains.Chain, rules []chains.Rule) (chains.Result, error) {
+	did, err := chain.Ensure(ctx, c, t, rules)
+	if did.Changed {
+		f.ranIPTables.Store(true)
+	}
+	return did, err
+}
 
 // setID is one family's half of a set.
 type setID struct {
