@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -105,13 +104,7 @@ func TestJoinAndStatusUpdatesCostLittle(t *testing.T) {
 	l := lab.New(t, lab.Options{Nodes: 2, API: true})
 	n1 := l.Nodes[0]
 	l.WaitMesh()
-	trace := n1.Start(lab.Cmd{Args: []string{"strace", "-f", "-X", "raw", "-e", "trace=sendto,sendmsg", "-p", fmt.Sprint(n1.Daemon.Pid)}})
-	l.Eventually("strace has attached", func() error {
-		if !strings.Contains(trace.Log(), "attached") {
-			return errors.New(trace.Log())
-		}
-		return nil
-	})
+	stop := traceDaemon(n1, "sendto,sendmsg")
 	// The timer's audit may fall into one try.
 	try := 0
 	l.Eventually("a join reads no table", func() error {
@@ -126,9 +119,8 @@ func TestJoinAndStatusUpdatesCostLittle(t *testing.T) {
 		}
 		return nil
 	})
-	_ = trace.Stop()
 	newRoute, listConnections := "nlmsg_type=0x18,", regexp.MustCompile(`nlmsg_type=(0x101|0x1<<8\|0x1),`)
-	if sent := trace.Log(); !strings.Contains(sent, newRoute) || listConnections.MatchString(sent) {
+	if sent := stop(); !strings.Contains(sent, newRoute) || listConnections.MatchString(sent) {
 		t.Errorf("a join must write a route and not list the connections; it sent:\n%s", sent)
 	}
 	l.Eventually("updates that change nothing of ours cause no pass", func() error {

@@ -29,6 +29,7 @@ var sections = []section{
 	{"nodes", "The daemon, against a real API server", benchNodes},
 	{"peers", "The daemon, from a nodes file", benchPeers},
 	{"heal", "Idling and healing", benchHeal},
+	{"others", "Beside others' large tables", benchOthers},
 	{"packets", "Packets across nodes, on one core", benchPackets},
 }
 

@@ -172,7 +172,7 @@ func benchNodes(b *bench) {
 	}
 	time.Sleep(time.Second)
 	b.statusUpdates(l, running, made)
-	b.joins(l, contenders, made)
+	b.joins(l, running, made)
 	b.note("The limit lists and watches the Nodes and throws them away. RSS is read a second after the last route.")
 }
 
@@ -201,15 +201,16 @@ func (b *bench) statusUpdates(l *lab.Lab, running map[contender]*lab.Process, pe
 }
 
 // joins creates Nodes one by one, and listens to what each daemon writes.
-func (b *bench) joins(l *lab.Lab, contenders []contender, peers int) {
-	speed := b.row(fmt.Sprintf("A join at %d Nodes, from POST to route", peers), "ms", faster, 0)
+func (b *bench) joins(l *lab.Lab, running map[contender]*lab.Process, peers int) {
+	speed := b.row(fmt.Sprintf("A join at %d Nodes, from POST to route", peers), "ms", faster, 1)
+	cpu := b.row("CPU for it", "ms", bound, 2)
 	writes := b.row("Routes, neighbours and FDB entries written for it", "", bound, 3)
 	for i := range b.size(15, 2) {
 		b.progress("join %d", i+1)
 		var g errgroup.Group
 		var start time.Time
 		posted := make(chan struct{})
-		for _, c := range contenders {
+		for c, p := range running {
 			if c.column == limit {
 				continue
 			}
@@ -218,11 +219,13 @@ func (b *bench) joins(l *lab.Lab, contenders []contender, peers int) {
 				events, err = nl.Subscribe(unix.NETLINK_ROUTE, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_NEIGH)
 				return err
 			})
+			before := b.cpu(p)
 			g.Go(func() error {
 				defer events.Close()
 				<-posted
 				routed, count, err := countWrites(events)
 				speed.add(c.column, ms(routed.Sub(start)))
+				cpu.add(c.column, ms(b.cpu(p)-before))
 				writes.add(c.column, float64(count))
 				return err
 			})

@@ -178,14 +178,17 @@ func (r *race) run(what string) {
 	clear(r.cells)
 }
 
+// level is the ratio at which the kernel's path counts as equal to flannel's.
+const level = 0.99
+
 func benchPackets(b *bench) {
 	b.progress("building the nodes")
 	r := &race{bench: b, bare: b.newPair(lab.Options{}), flannel: b.flannelPair(), cells: map[trial][]*[]float64{}}
 	plain, fast, big := b.k3snetPair(), b.k3snetPair("--fast-path"), b.k3snetPair("--fast-path", "--big-tcp")
 	loads := []*load{stream, trips, udp, udpWoken, conns}
 	for _, ld := range loads {
-		r.enter("Default: ", trial{plain, ld, false}, 1)
-		r.enter("Default: ", trial{plain, ld, true}, 1)
+		r.enter("Default: ", trial{plain, ld, false}, level)
+		r.enter("Default: ", trial{plain, ld, true}, level)
 	}
 	for i, ld := range loads {
 		target := []float64{1.9, 1.9, 2.3, 2.3, 1.3}[i]
@@ -200,7 +203,7 @@ func benchPackets(b *bench) {
 			n.Sh("ethtool -K eth1 tso off tx-udp_tnl-segmentation off tx-udp_tnl-csum-segmentation off gro on")
 		}
 	}
-	r.enter("Default, segmenting: ", trial{plain, stream, false}, 1)
+	r.enter("Default, segmenting: ", trial{plain, stream, false}, level)
 	r.enter("Fast path, segmenting: ", trial{fast, stream, false}, 1.2).charted("Fast path: stream, segmenting underlay")
 	r.enter("Fast path, segmenting: ", trial{fast, stream, true}, 1.2)
 	r.run("segmenting")

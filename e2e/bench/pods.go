@@ -113,12 +113,7 @@ func benchPods(b *bench) {
 		}
 	}
 
-	withPorts := [][]*lab.Pod{pods[ours][:b.size(40, 2)], pods[theirs][:b.size(40, 2)]}
-	for _, list := range withPorts {
-		for i, p := range list {
-			p.Runtime.CapabilityArgs["portMappings"] = []map[string]any{{"hostPort": 8000 + i, "containerPort": lab.Port, "protocol": "tcp"}}
-		}
-	}
+	withPorts := [][]*lab.Pod{withHostPort(pods[ours][:b.size(40, 2)], "tcp"), withHostPort(pods[theirs][:b.size(40, 2)], "tcp")}
 	add, del = b.inTurn("with a host port", withPorts)
 	b.row("ADD with a host port", "ms", faster, 10).charted("ADD with a host port").samples = [columns][]float64{add[ours], add[theirs]}
 	b.row("DEL with a host port", "ms", faster, 10).charted("DEL with a host port").samples = [columns][]float64{del[ours], del[theirs]}

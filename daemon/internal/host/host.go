@@ -24,12 +24,16 @@ type Part struct {
 	// Expects reports whether a route or neighbour notification agrees with the
 	// plan, and whether it is about an entry of ours at all.
 	Expects func(kernel.Message) (expected, ours bool)
+	// Missed is called when notifications were lost.
+	Missed func()
 
 	// asked is the network whose peers were last looked up.
 	asked *plan.Network
-	// These tell the watcher which links concern more than the pods.
-	host    atomic.Pointer[plan.Host]
-	network atomic.Pointer[plan.Network]
+	// These tell the watcher which links and routes concern us.
+	host atomic.Pointer[plan.Host]
+	plan atomic.Pointer[plan.Plan]
+	// interest is the watcher's own.
+	interest interest
 }
 
 // Open fails without the rights that all later parts need.
@@ -42,7 +46,7 @@ func (*Part) Open(context.Context, *plan.Facts) error {
 
 // Apply reads the host when it may have changed, and otherwise asks the way to new peers.
 func (h *Part) Apply(_ context.Context, p *plan.Plan, audit bool) (o loop.Outcome) {
-	h.network.Store(p.Network)
+	h.plan.Store(p)
 	n, last, known := cmp.Or(p.Proposed, p.Network), h.asked, h.host.Load()
 	h.asked = n
 	var host *plan.Host

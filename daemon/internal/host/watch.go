@@ -27,9 +27,12 @@ func (h *Part) Watch(ctx context.Context, e loop.Events) error {
 	if err != nil {
 		return err
 	}
-	e.Go(func() error {
-		return listener.Run(ctx, func(m kernel.Message) { e.Raise(h.topic(m)) }, func() { e.Raise(hostChange) })
-	})
+	h.plan.Store(&plan.Plan{})
+	lost := func() {
+		h.Missed()
+		e.Raise(hostChange)
+	}
+	e.Go(func() error { return listener.Run(ctx, func(m kernel.Message) { e.Raise(h.topic(m)) }, lost) })
 	return nil
 }
 
@@ -68,6 +71,8 @@ func (h *Part) topic(m kernel.Message) loop.Topic {
 	switch r, ok := rtnl.ParseAnyRoute(m.Data); {
 	case !ok, r.Protocol == layout.RouteProtocol, r.Table == unix.RT_TABLE_LOCAL, inet.IsLinkLocal6(r.Dst.Addr()):
 		return 0
+	case !h.isTunnel(r.Link) && !h.interest.overlaps(r.Dst, h.Config, h.plan.Load()):
+		return 0
 	case r.Table != 0:
 		return loop.Host
 	}
@@ -76,7 +81,11 @@ func (h *Part) topic(m kernel.Message) loop.Topic {
 
 // concerns reports whether a link is one of the host's own, or a tunnel.
 func (h *Part) concerns(index int) bool {
-	host, n := h.host.Load(), h.network.Load()
-	return host != nil && slices.ContainsFunc(host.Links, func(l plan.Link) bool { return l.Index == index }) ||
-		n != nil && slices.ContainsFunc(n.Tunnels, func(t plan.Tunnel) bool { return t.Device.Index == index })
+	host := h.host.Load()
+	return host != nil && slices.ContainsFunc(host.Links, func(l plan.Link) bool { return l.Index == index }) || h.isTunnel(index)
+}
+
+func (h *Part) isTunnel(index int) bool {
+	n := h.plan.Load().Network
+	return n != nil && index != 0 && slices.ContainsFunc(n.Tunnels, func(t plan.Tunnel) bool { return t.Device.Index == index })
 }

@@ -54,7 +54,7 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 
 		// What is read.
 		{Part: nodes, Step: prepare, Always: true},
-		{Part: &host.Part{Config: cfg, Conn: s.Conn, Expects: routes.Expects}, On: loop.Host, Always: true},
+		{Part: &host.Part{Config: cfg, Conn: s.Conn, Expects: routes.Expects, Missed: routes.Missed}, On: loop.Host, Always: true},
 		{Part: &membership.Standing{NodesFile: s.Client == nil}, Step: prepare, Always: true},
 		{Part: &routing.Rejections{Conn: s.Conn}, Always: true},
 		{Part: takeover, On: loop.Host, Step: prepare, Always: true, Beside: true},

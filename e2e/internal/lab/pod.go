@@ -106,6 +106,16 @@ func (n *Node) CNI(conf *libcni.NetworkConfigList, f func(context.Context, *libc
 	})
 }
 
+// WithPluginUnder has each call of k3snet during f run by a command, such as "strace -o FILE".
+func (n *Node) WithPluginUnder(command string, f func()) {
+	n.Lab.T.Helper()
+	usual := n.BinDir
+	defer func() { n.BinDir = usual }()
+	n.BinDir = "/opt/cni/wrapped"
+	n.Lab.Must(writeFile(n.Path(n.BinDir+"/k3snet"), fmt.Appendf(nil, "#!/bin/sh\nexec %s %s/k3snet\n", command, usual), 0o755))
+	f()
+}
+
 func (p *Pod) call(verb string, f func(*libcni.CNIConfig, context.Context, *libcni.NetworkConfigList, *libcni.RuntimeConf) error) error {
 	err := p.Node.CNI(p.Conf, func(ctx context.Context, cni *libcni.CNIConfig, conf *libcni.NetworkConfigList) error {
 		start := time.Now()

@@ -149,16 +149,22 @@ func gateway(kind uint16, v []byte) netip.Addr {
 
 // Routes returns those routes of the main table that keep accepts. If the dump is
 // interrupted, keep sees routes again.
-func (c *Conn) Routes(keep func(Route) bool) ([]Route, error) { return c.routes(ParseRoute, keep) }
+func (c *Conn) Routes(keep func(Route) bool) ([]Route, error) { return c.routes(0, ParseRoute, keep) }
 
 // AllRoutes is Routes for all tables.
 func (c *Conn) AllRoutes(keep func(Route) bool) ([]Route, error) {
-	return c.routes(ParseAnyRoute, keep)
+	return c.routes(0, ParseAnyRoute, keep)
 }
 
-func (c *Conn) routes(parse func([]byte) (Route, bool), keep func(Route) bool) ([]Route, error) {
+// RoutesOf returns the main table's routes of one protocol. The kernel sends no others.
+func (c *Conn) RoutesOf(protocol uint8) ([]Route, error) {
+	return c.routes(protocol, ParseRoute, func(r Route) bool { return r.Protocol == protocol })
+}
+
+func (c *Conn) routes(protocol uint8, parse func([]byte) (Route, bool), keep func(Route) bool) ([]Route, error) {
 	// With no family the kernel dumps each that it has.
 	q := query{kind: unix.RTM_GETROUTE, body: make([]byte, unix.SizeofRtMsg), counted: true}
+	q.body[5] = protocol
 	return list(c, q, func(body []byte) (Route, bool) {
 		r, ok := parse(body)
 		return r, ok && keep(r)

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+
+	"k3snet.io/k3snet/internal/kernel/nft"
 )
 
 // Line is a rule, or with no Spec a chain's declaration.
@@ -22,6 +24,51 @@ func (t Tool) Save(ctx context.Context) ([]Line, error) {
 	}
 	out, err := run(ctx, path, "", "--counters")
 	return parseSaved(out), err
+}
+
+// SaveChains lists at least those of some chains that exist, given by table. iptables-nft
+// is asked for each by itself, which costs the same however many rules others have.
+// iptables-legacy reads a whole table for any question, and so is asked once.
+func (t Tool) SaveChains(ctx context.Context, c *nft.Conn, chains map[string][]string) (lines []Line, _ error) {
+	if t.Flavour == Legacy {
+		return t.Save(ctx)
+	}
+	path, err := t.helper(ctx, "")
+	if err != nil {
+		return nil, err
+	}
+	for table, names := range chains {
+		for _, chain := range names {
+			if !t.MayHave(c, table, chain) {
+				continue
+			}
+			out, err := run(ctx, path, "", "--table", table, "--list-rules", chain, "--verbose")
+			if err != nil {
+				return nil, err
+			}
+			lines = append(lines, parseListed(table, chain, out)...)
+		}
+	}
+	return lines, nil
+}
+
+// parseListed reads one chain. There the counters stand in the rule, after its matches.
+func parseListed(table, chain, listed string) []Line {
+	lines := []Line{{Table: table, Chain: chain}}
+	for text := range strings.SplitSeq(listed, "\n") {
+		rule, ok := strings.CutPrefix(text, "-A "+chain)
+		at := strings.LastIndex(rule, " -c ")
+		if !ok || at < 0 {
+			continue
+		}
+		count, rest, _ := strings.Cut(rule[at+len(" -c "):], " ")
+		_, target, _ := strings.Cut(rest, " ")
+		packets, _ := strconv.ParseUint(count, 10, 64)
+		if spec := strings.TrimSpace(rule[:at] + " " + target); spec != "" {
+			lines = append(lines, Line{table, chain, Spec(spec), packets})
+		}
+	}
+	return lines
 }
 
 func parseSaved(saved string) []Line {

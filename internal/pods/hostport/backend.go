@@ -33,8 +33,8 @@ type backends map[string]backend
 func (t Table) backends(ctx context.Context) backends {
 	return backends{
 		backendNFTables:   nftBackend{t.NFT},
-		string(xt.Legacy): &iptablesBackend{ctx: ctx, flavour: xt.Legacy},
-		string(xt.NFT):    &iptablesBackend{ctx: ctx, flavour: xt.NFT},
+		string(xt.Legacy): &iptablesBackend{ctx: ctx, conn: t.NFT, flavour: xt.Legacy},
+		string(xt.NFT):    &iptablesBackend{ctx: ctx, conn: t.NFT, flavour: xt.NFT},
 	}
 }
 

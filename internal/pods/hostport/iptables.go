@@ -11,6 +11,7 @@ import (
 
 	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/kernel"
+	"k3snet.io/k3snet/internal/kernel/nft"
 	"k3snet.io/k3snet/internal/kernel/xt"
 )
 
@@ -28,6 +29,10 @@ const (
 // chainFor holds the ports with no address once for each counter.
 var chainFor = map[string]string{"": "K3SNET-HP-MAIN", countLoopback: "K3SNET-HP-LO", countOther: "K3SNET-HP-OTHER"}
 
+func natChains() []string {
+	return append(slices.Sorted(maps.Values(chainFor)), chainEntry, chainMasq, chainTotal)
+}
+
 func isOurChain(name string) bool {
 	return name == chainEntry || strings.HasPrefix(name, chainEntry+"-")
 }
@@ -44,7 +49,7 @@ func rules(a applied, f inet.Family, entries []Entry) []xt.Line {
 		return nil
 	}
 	var lines []xt.Line
-	for _, chain := range append(slices.Sorted(maps.Values(chainFor)), chainEntry, chainMasq, chainTotal) {
+	for _, chain := range natChains() {
 		lines = append(lines, xt.Line{Table: "nat", Chain: chain})
 	}
 	table := "nat"
@@ -108,18 +113,32 @@ func rules(a applied, f inet.Family, entries []Entry) []xt.Line {
 // iptablesBackend reads the kernel once, so it serves one operation.
 type iptablesBackend struct {
 	ctx     context.Context
+	conn    *nft.Conn
 	flavour xt.Flavour
 	saved   map[inet.Family][]xt.Line
 }
 
 func (b *iptablesBackend) tool(f inet.Family) xt.Tool { return xt.Tool{Flavour: b.flavour, Family: f} }
 
+// chainsToRead returns ours that may exist, and those that jump to them, by table.
+func (b *iptablesBackend) chainsToRead(f inet.Family) map[string][]string {
+	chains := map[string][]string{"nat": natChains()}
+	mayHave := func(table, chain string) bool { return b.tool(f).MayHave(b.conn, table, chain) }
+	if mayHave("nat", chainEntry) || mayHave("nat", chainMasq) {
+		chains["nat"] = append(chains["nat"], "PREROUTING", "OUTPUT", "POSTROUTING")
+	}
+	if mayHave("mangle", chainGuard) {
+		chains["mangle"] = []string{chainGuard, "PREROUTING"}
+	}
+	return chains
+}
+
 // save returns our chains with their rules, and the jumps to them.
 func (b *iptablesBackend) save(f inet.Family) ([]xt.Line, error) {
 	if f == inet.IPv6 && b.flavour == xt.Legacy && !slices.Contains(xt.LegacyTables(f), "nat") {
 		return nil, nil
 	}
-	lines, err := b.tool(f).Save(b.ctx)
+	lines, err := b.tool(f).SaveChains(b.ctx, b.conn, b.chainsToRead(f))
 	if f == inet.IPv6 && errors.Is(err, xt.ErrNotInstalled) {
 		return nil, nil // a host with no IPv6 pods need not have ip6tables
 	}

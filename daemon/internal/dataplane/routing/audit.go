@@ -32,15 +32,20 @@ func tunnelAt(n *plan.Network, link int) plan.Tunnel {
 	return plan.Tunnel{}
 }
 
-func (r *Routes) read(n *plan.Network, have *found) (err error) {
-	shadows := r.shadowTest()
+// readRoutes goes through the host's other routes, of which there may be a million,
+// only if one may be in the way.
+func (r *Routes) readRoutes(n *plan.Network, have *found) (err error) {
+	if r.alone.Swap(true) {
+		have.routes, err = r.conn.RoutesOf(layout.RouteProtocol)
+		return err
+	}
 	have.routes, err = r.conn.Routes(func(rt rtnl.Route) bool {
 		t := tunnelAt(n, rt.Link)
 		adopted := t.Device.Name != t.Name
 		switch {
 		case rt.Protocol == layout.RouteProtocol, adopted && isFlannels(rt, n):
 			return true
-		case !shadows(rt):
+		case !r.shadows(rt):
 			return false
 		case t.Name != "":
 			return true // whoever made it, it is on our tunnel
@@ -49,7 +54,15 @@ func (r *Routes) read(n *plan.Network, have *found) (err error) {
 		}
 		return false
 	})
-	if err != nil {
+	foreign := func(rt rtnl.Route) bool { return rt.Protocol != layout.RouteProtocol }
+	if err != nil || len(have.shadowing) > 0 || slices.ContainsFunc(have.routes, foreign) {
+		r.alone.Store(false)
+	}
+	return err
+}
+
+func (r *Routes) read(n *plan.Network, have *found) error {
+	if err := r.readRoutes(n, have); err != nil {
 		return err
 	}
 	for _, t := range n.Tunnels {
@@ -75,27 +88,22 @@ func isFlannels(rt rtnl.Route, n *plan.Network) bool {
 	return rt.Protocol == unix.RTPROT_BOOT && (toPeer || toAll)
 }
 
-// shadowTest returns a test of whether a route wins over one of ours to a podCIDR:
-// by being more specific, or by a lower metric.
-func (r *Routes) shadowTest() func(rtnl.Route) bool {
-	var lengths []int
-	for _, w := range r.routes.entries {
-		if w.entry.Link != 0 && !slices.Contains(lengths, w.entry.Dst.Bits()) {
-			lengths = append(lengths, w.entry.Dst.Bits())
+// shadows reports whether a route wins over one of ours to a podCIDR: by being more
+// specific, or by a lower metric.
+func (r *Routes) shadows(rt rtnl.Route) bool {
+	return slices.ContainsFunc(r.lengths, func(bits int) bool {
+		dst, err := rt.Dst.Addr().Prefix(bits)
+		if err != nil || bits > rt.Dst.Bits() {
+			return false
 		}
-	}
-	return func(rt rtnl.Route) bool {
-		return slices.ContainsFunc(lengths, func(bits int) bool {
-			dst, err := rt.Dst.Addr().Prefix(bits)
-			if err != nil || bits > rt.Dst.Bits() {
-				return false
-			}
-			ours := rtnl.Route{Dst: dst, Metric: plan.Metric(dst)}
-			_, planned := r.routes.entries[routeSlot(ours)]
-			return planned && (rt.Dst != dst || rt.Metric < ours.Metric)
-		})
-	}
+		ours := rtnl.Route{Dst: dst, Metric: plan.Metric(dst)}
+		_, planned := r.routes.entries[routeSlot(ours)]
+		return planned && (rt.Dst != dst || rt.Metric < ours.Metric)
+	})
 }
+
+// Missed takes in that notifications were lost.
+func (r *Routes) Missed() { r.alone.Store(false) }
 
 // Expects reports whether a route or neighbour notification agrees with the
 // plan, and whether it is about an entry of ours at all.
@@ -104,9 +112,15 @@ func (r *Routes) Expects(m kernel.Message) (expected, ours bool) {
 	defer r.mu.Unlock()
 	switch kind := m.Header.Type; kind {
 	case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
-		if rt, ok := rtnl.ParseRoute(m.Data); ok {
-			return r.routes.agrees(rt, kind == unix.RTM_DELROUTE, rt.Protocol == layout.RouteProtocol)
+		rt, ok := rtnl.ParseRoute(m.Data)
+		if !ok {
+			break
 		}
+		marked := rt.Protocol == layout.RouteProtocol
+		if !marked && r.network != nil && (r.shadows(rt) || tunnelAt(r.network, rt.Link).Name != "") {
+			r.alone.Store(false)
+		}
+		return r.routes.agrees(rt, kind == unix.RTM_DELROUTE, marked)
 	case unix.RTM_NEWNEIGH, unix.RTM_DELNEIGH:
 		if e, ok := rtnl.ParseNeighbour(m.Data); ok && r.network != nil && tunnelAt(r.network, e.Link).Path == plan.VXLAN {
 			return r.neighbours.agrees(e, kind == unix.RTM_DELNEIGH, ownNeighbour(e))

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -35,12 +36,17 @@ type Routes struct {
 	// sure is set while the kernel is known to hold the ledgers.
 	sure bool
 
+	// alone is set while no foreign route is known to be in the way of ours, and none can have come to be.
+	alone atomic.Bool
+
 	// The rest is read by other goroutines too.
 	mu         sync.Mutex
 	network    *plan.Network
 	routes     ledger[rtnl.Route]
 	neighbours ledger[rtnl.Neighbour]
 	refused    map[netip.Prefix]error
+	// lengths has those of all podCIDRs that were routed. A cluster has few.
+	lengths []int
 }
 
 func routeSlot(rt rtnl.Route) slot { return slotOf(rtnl.Route{Dst: rt.Dst, Metric: rt.Metric}) }
@@ -92,6 +98,10 @@ func (r *Routes) follow(n *plan.Network) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	last := r.network
+	if last == n {
+		return
+	}
+	r.alone.Store(false)
 	gone, come := plan.Changes(last, n), plan.Changes(last, n)
 	if last == nil || !slices.Equal(last.Tunnels, n.Tunnels) {
 		gone, come = plan.Changes(last, nil), plan.Changes(nil, n)
@@ -124,6 +134,8 @@ func (r *Routes) countRoutes(routes []plan.Route, by int32) {
 		kind := uint8(unix.RTN_UNICAST)
 		if rt.Link == 0 {
 			kind = unix.RTN_UNREACHABLE
+		} else if !slices.Contains(r.lengths, rt.Dst.Bits()) {
+			r.lengths = append(r.lengths, rt.Dst.Bits())
 		}
 		if rt.Silent {
 			kind = unix.RTN_BLACKHOLE
@@ -210,7 +222,7 @@ func (r *Routes) Owned(context.Context) (items []kernel.Item, err error) {
 		return nil, err
 	}
 	defer conn.Close()
-	routes, routesErr := conn.Routes(func(rt rtnl.Route) bool { return rt.Protocol == layout.RouteProtocol })
+	routes, routesErr := conn.RoutesOf(layout.RouteProtocol)
 	for _, rt := range routes {
 		items = append(items, item(rt.String(), func(c *rtnl.Conn) error { return rtnl.DeleteAll(c, []rtnl.Route{rt}) }))
 	}

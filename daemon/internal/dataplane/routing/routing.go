@@ -41,9 +41,10 @@ func (r *Rejections) Apply(_ context.Context, p *plan.Plan, _ bool) (o loop.Outc
 	if !p.CutOff {
 		return o
 	}
-	old, err := r.Conn.Routes(func(rt rtnl.Route) bool {
+	ours, err := r.Conn.RoutesOf(layout.RouteProtocol)
+	old := slices.DeleteFunc(ours, func(rt rtnl.Route) bool {
 		rejects := rt.Type == unix.RTN_UNREACHABLE || rt.Metric == plan.DeadEndMetric
-		return rt.Protocol == layout.RouteProtocol && rejects && !slices.Contains(p.ClusterCIDRs, rt.Dst)
+		return !rejects || slices.Contains(p.ClusterCIDRs, rt.Dst)
 	})
 	if err == nil {
 		err = rtnl.DeleteAll(r.Conn, old)
