@@ -91,13 +91,20 @@ func (t Table) sync(ctx context.Context, s Settings, added []Entry) (changed boo
 	if old.Loopback && !s.Loopback {
 		errs = append(errs, t.lowerLocalnet(old))
 	}
+	// Where the rules are sound, only a new pod's ports have flows that went astray.
+	astray := entries
+	if len(added) > 0 {
+		if sound, _ := all[chosen].holds(now, inKernel); sound {
+			astray, _ = kernel.Difference(inKernel, entries)
+		}
+	}
 	written, err := all[chosen].ensure(now, entries)
 	if err != nil {
 		return changed, err
 	}
 	if written {
 		_, removed := kernel.Difference(inKernel, entries)
-		errs = append(errs, t.claimFlows(entries), t.releaseFlows(removed))
+		errs = append(errs, t.claimFlows(astray), t.releaseFlows(removed))
 	}
 	finished, err := all.finish(now)
 	return changed || written || finished, errors.Join(append(errs, err)...)
