@@ -44,6 +44,8 @@ type chaos struct {
 	// clean is the node's state with no phantom and no pod; foreign is not ours.
 	clean, foreign lab.Snapshot
 	full           bool
+	// policy is nil unless the nodes enforce one.
+	policy *chaosPolicy
 }
 
 const (
@@ -56,10 +58,10 @@ const (
 func TestChaos(t *testing.T) {
 	t.Parallel()
 	steps, seed := envNumber(t, "K3SNET_CHAOS_STEPS", 200), envNumber(t, "K3SNET_CHAOS_SEED", 1)
-	for i, name := range []string{"default", "fast-path"} {
+	for i, name := range []string{"default", "fast-path", "policy"} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			c := newChaos(t, uint64(seed+i), name == "fast-path")
+			c := newChaos(t, uint64(seed+i), name != "default", name == "policy")
 			every := max(steps/10, 100)
 			var first footprint
 			for step := 1; step <= steps; step++ {
@@ -90,7 +92,7 @@ func TestChaos(t *testing.T) {
 	}
 }
 
-func newChaos(t *testing.T, seed uint64, fast bool) *chaos {
+func newChaos(t *testing.T, seed uint64, fast, policy bool) *chaos {
 	l := lab.New(t, lab.Options{Nodes: 2, Stack: lab.Dual, API: true, NoDaemon: true})
 	c := &chaos{Lab: l, rand: rand.New(rand.NewPCG(seed, 0)), node: l.Nodes[0], peer: l.Nodes[1], phantoms: map[int]string{}}
 	c.node.Sh(`for d in %s; do mkdir -p $d; mount -t tmpfs -o size=1m state $d; done
@@ -103,9 +105,15 @@ func newChaos(t *testing.T, seed uint64, fast bool) *chaos {
 		c.node.EnableFastPath()
 		c.peer.EnableFastPath()
 	}
+	if policy {
+		c.policy = newChaosPolicy(l)
+	}
 	l.StartDaemons()
 	c.node.WaitReach(c.peer.Pod().IP(lab.V4), c.peer.Pod().IP(lab.V6))
 	c.clean = c.node.Kernel()
+	if policy {
+		c.policy.enforce(c.peer)
+	}
 	return c
 }
 
@@ -164,6 +172,9 @@ func (c *chaos) damage() {
 		{"host ports deleted", "nft delete table inet k3snet-hostports"},
 		{"accept flushed", "iptables-legacy -F K3SNET-FORWARD"},
 	})
+	if c.policy != nil {
+		all = slices.Concat(all, policyDamage, policyDamage)
+	}
 	// What it is after may be gone already.
 	_, _ = c.node.Try("sh", "-c", all[c.rand.IntN(len(all))].script)
 }
@@ -211,7 +222,7 @@ func (c *chaos) addPod() {
 		return
 	}
 	c.made++
-	p := c.node.NewPod(fmt.Sprint("pod", c.made))
+	p := c.newPod(fmt.Sprint("pod", c.made))
 	p.Conf, p.Runtime.CapabilityArgs = c.conf(), map[string]any{}
 	if c.rand.IntN(3) == 0 {
 		p.Runtime.CapabilityArgs["portMappings"] = []map[string]any{{"hostPort": 20000 + c.made%20000, "containerPort": lab.Port, "protocol": "tcp"}}
@@ -221,10 +232,11 @@ func (c *chaos) addPod() {
 	}
 	if c.within(c.limit(), p, true) == nil {
 		c.pods, c.started = append(c.pods, p), c.started+1
+		c.report(p)
 		return
 	}
 	_ = p.Del() // as a runtime does; if that fails too, the sandbox just goes
-	p.Destroy()
+	c.destroy(p)
 }
 
 func (c *chaos) removePod() {
@@ -235,7 +247,7 @@ func (c *chaos) removePod() {
 	if c.rand.IntN(4) > 0 {
 		_ = c.within(c.limit(), c.pods[i], false)
 	}
-	c.pods[i].Destroy()
+	c.destroy(c.pods[i])
 	c.pods = slices.Delete(c.pods, i, i+1)
 }
 
@@ -272,13 +284,20 @@ func (c *chaos) settle() {
 	for _, p := range c.pods {
 		p.WaitReach(c.peer.Pod().IP(lab.V4), c.peer.Pod().IP(lab.V6), c.Outside.IP(lab.V4))
 	}
+	if c.policy != nil {
+		c.policy.check(c.Lab)
+	}
 	c.Must(c.foreignState().Equal(c.foreign))
 }
 
 // finish takes all away, and wants the node as it began.
 func (c *chaos) finish() {
 	for _, p := range c.pods {
-		p.Remove()
+		c.Must(p.Del())
+		c.destroy(p)
+	}
+	if c.policy != nil {
+		c.API.Request("DELETE", lab.Policies(shop), nil, nil)
 	}
 	for i := range maps.Keys(c.phantoms) {
 		c.API.DeleteNode(fmt.Sprint("phantom", i))

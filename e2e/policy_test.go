@@ -32,14 +32,7 @@ func shapedLikeKubeRouter(l *lab.Lab) func(target, friend *lab.Pod) {
 
 func realKubeRouter(l *lab.Lab) func(target, friend *lab.Pod) {
 	n := l.Nodes[0]
-	n.Start(lab.Cmd{Args: []string{
-		lab.Peer(l.T, "kube-router"), "--run-router=false", "--run-service-proxy=false", "--run-firewall=true", "--health-port=0",
-		"--kubeconfig=" + l.API.Kubeconfig("admin"), "--hostname-override=" + n.Name, "--service-cluster-ip-range=10.43.0.0/16",
-	}})
-	l.Eventually("kube-router has written its chains", func() error {
-		_, err := n.Try("iptables", "-S", "KUBE-ROUTER-FORWARD")
-		return err
-	})
+	n.StartKubeRouter()
 	return func(target, friend *lab.Pod) {
 		l.API.Request(http.MethodPost, "/api/v1/namespaces/default/serviceaccounts", `{"metadata": {"name": "default"}}`, nil)
 		for _, p := range []*lab.Pod{target, friend} {

@@ -37,7 +37,7 @@ func run(t lab.T, pattern string) {
 	})
 
 	suite := c.API.Start(lab.Cmd{Env: c.AdminEnv(), Args: []string{
-		beside("suite"), "-test.v", "-test.timeout=1h", "-test.run=TestConformance/" + pattern,
+		beside("suite"), "-test.v", "-test.timeout=1h", "-test.run=TestConformance/(" + pattern + ")",
 	}})
 	log := follow(suite)
 	count := func(result string) int { return strings.Count(log, "\n    --- "+result+": ") }

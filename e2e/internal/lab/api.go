@@ -231,7 +231,7 @@ users: [{name: lab, user: {token: %q}}]
 
 // TryRequest sends a request as admin. The body is nil, JSON text or a value to
 // marshal; that of a PATCH is a JSON merge patch. The answer is decoded into
-// out, unless that is nil.
+// out, unless that is nil. A *string gets it as it came.
 func (a *API) TryRequest(method, path string, body, out any) error {
 	if method != "GET" && !strings.HasPrefix(path, "/api/v1/nodes") && !strings.HasPrefix(path, "/api/v1/namespaces/default/events") {
 		a.spoiled.Store(true)
@@ -283,7 +283,10 @@ func (a *API) send(user, method, path string, body, out any) (err error) {
 	if resp.StatusCode >= 300 {
 		return fmt.Errorf("%s %s: %s: %s", method, path, resp.Status, data)
 	}
-	if out == nil {
+	if text, ok := out.(*string); ok {
+		*text = string(data)
+		return nil
+	} else if out == nil {
 		return nil
 	}
 	return json.Unmarshal(data, out)

@@ -113,3 +113,18 @@ func (p *APIPod) Delete() {
 	p.Remove()
 	p.Lab.API.Request("DELETE", p.Path()+"?gracePeriodSeconds=0", nil, nil)
 }
+
+// StartKubeRouter starts the policy engine of k3s, and waits until it has written its chains.
+func (n *Node) StartKubeRouter() *Process {
+	l := n.Lab
+	l.T.Helper()
+	p := n.Start(Cmd{Args: []string{
+		Peer(l.T, "kube-router"), "--run-router=false", "--run-service-proxy=false", "--run-firewall=true", "--health-port=0",
+		"--kubeconfig=" + l.API.Kubeconfig("admin"), "--hostname-override=" + n.Name, "--service-cluster-ip-range=10.43.0.0/16",
+	}})
+	l.Eventually("kube-router has written its chains", func() error {
+		_, err := n.Try("iptables", "-S", "KUBE-ROUTER-FORWARD")
+		return err
+	})
+	return p
+}

@@ -53,14 +53,18 @@ func (h *Host) Serve(port int) {
 		}
 		h.own(ln)
 		go h.serveTCP(ln)
-		udp, err := net.ListenUDP("udp", &net.UDPAddr{Port: port})
-		if err != nil {
-			return err
-		}
-		h.own(udp)
-		go h.serveUDP(udp)
-		return setsockopt(udp, unix.IPPROTO_IPV6, unix.IPV6_RECVPKTINFO, 1)
+		return h.listenUDP(port)
 	})
+}
+
+func (h *Host) listenUDP(port int) error {
+	udp, err := net.ListenUDP("udp", &net.UDPAddr{Port: port})
+	if err != nil {
+		return err
+	}
+	h.own(udp)
+	go h.serveUDP(udp)
+	return setsockopt(udp, unix.IPPROTO_IPV6, unix.IPV6_RECVPKTINFO, 1)
 }
 
 func (h *Host) serveTCP(ln net.Listener) {
