@@ -31,6 +31,7 @@ var sections = []section{
 	{"heal", "Idling and healing", benchHeal},
 	{"others", "Beside others' large tables", benchOthers},
 	{"packets", "Packets across nodes, on one core", benchPackets},
+	{"policy", "NetworkPolicy", benchPolicy},
 }
 
 // bench is what a section works with.
@@ -39,6 +40,7 @@ type bench struct {
 	table
 	quick   bool
 	flannel lab.Flannel
+	peer    string // the heading of the second column
 	label   string
 	start   time.Time
 	shown   time.Time
@@ -85,7 +87,7 @@ func run(chosen []string, quick bool, chart string) (code int) {
 		if !slices.Contains(chosen, s.name) {
 			continue
 		}
-		b := &bench{quick: quick, flannel: flannel, start: start, label: fmt.Sprintf("%d/%d %s", i+1, len(sections), s.name)}
+		b := &bench{quick: quick, flannel: flannel, peer: peer, start: start, label: fmt.Sprintf("%d/%d %s", i+1, len(sections), s.name)}
 		code |= lab.Run(s.name, func(t lab.T) {
 			b.T = t
 			s.run(b)
@@ -93,7 +95,7 @@ func run(chosen []string, quick bool, chart string) (code int) {
 		if onTerminal() {
 			fmt.Fprint(os.Stderr, "\r\x1b[K")
 		}
-		fmt.Printf("\n%s\n\n%s", s.title, b.format(peer))
+		fmt.Printf("\n%s\n\n%s", s.title, b.format(b.peer))
 		all = append(all, b.rows...)
 	}
 	fmt.Printf("\nThe run took %v.\n", time.Since(start).Round(time.Second))
