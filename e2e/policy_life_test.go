@@ -286,7 +286,7 @@ func TestPolicyBesideKubeRouter(t *testing.T) {
 	want(stranger, false)
 	want(friend, true)
 	s.n1.Run("nft", "list", "ruleset")
-	if r, _ := s.n1.Command("doctor"); !strings.Contains(r.Stdout, "kube-router") {
+	if r, _ := s.n1.Command("doctor"); !strings.Contains(r.Stdout, "a second policy engine") {
 		t.Errorf("doctor does not mention the second engine:\n%s", r.Stdout)
 	}
 }
