@@ -3,11 +3,15 @@ package e2e
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
+
+	corev1 "k8s.io/api/core/v1"
 
 	"k3snet.io/k3snet/e2e/internal/lab"
 )
@@ -36,6 +40,7 @@ func TestPolicyEnforcement(t *testing.T) {
 		step("no pod sends as another"+path, fast, checkNoPodSendsAsAnother)
 	}
 	step("the first connection succeeds", false, checkFirstConnection)
+	step("all of an allowed connection passes", false, checkWholeConnection)
 	step("pods start with the daemon down", false, checkPodsStartWithoutDaemon)
 	step("damage is repaired", false, checkPolicyIsRepaired)
 	step("audit mode drops nothing", false, checkAuditDropsNothing)
@@ -108,6 +113,27 @@ func checkNoPolicyCostsNothing(t *testing.T, s *policyScene) {
 	s.Eventually("Pods are no longer watched", onlyOwn)
 }
 
+// The server may call nobody, so all that it sends here passes as a part of the friend's connection.
+func checkWholeConnection(t *testing.T, s *policyScene) {
+	s.guard()
+	server := s.pods[0]
+	for _, f := range s.Families() {
+		for _, friend := range []*lab.APIPod{s.pods[1], s.pods[4]} {
+			s.Must(errors.Join(friend.Bulk(server.IP(f), 1<<20), friend.Datagram(server.IP(f), 5000)))
+			for _, call := range []func(netip.Addr, int) (lab.Reply, error){friend.TCP, friend.UDP} {
+				if _, err := call(server.IP(f), 1); !errors.Is(err, syscall.ECONNREFUSED) {
+					t.Errorf("%s at a closed port: %v", friend.Name, err)
+				}
+			}
+		}
+		capture := server.Capture("eth0")
+		_ = s.pods[2].Datagram(server.IP(f), 5000)
+		if got := capture.Stop().Containing(lab.Marker); len(got) > 0 {
+			t.Errorf("%d of a stranger's fragments arrived", len(got))
+		}
+	}
+}
+
 func checkPolicyIsRepaired(_ *testing.T, s *policyScene) {
 	s.guard()
 	shape := func() lab.Snapshot { return s.n1.Kernel().Matching(`^nft table \S+ k3snet-policy chain`) }
@@ -147,12 +173,33 @@ func checkAuditDropsNothing(t *testing.T, s *policyScene) {
 	s.forgeries(s.pods[2], s.pods[1]).wantAll()
 }
 
-func checkCRDComesAndGoes(_ *testing.T, s *policyScene) {
+func checkCRDComesAndGoes(t *testing.T, s *policyScene) {
 	s.guard()
 	s.API.InstallPolicyCRD()
 	s.clusterPolicy("quarantine", `{tier: Admin, subject: {namespaces: {}},
   ingress: [{action: Deny, from: [{namespaces: {matchLabels: {kubernetes.io/metadata.name: office}}}]}]}`)
 	s.agree()
+
+	t.Log("a pod whose address the other node has not heard of does not slip past a Deny")
+	unheard, open := s.schedule(s.n2, withRole(office, "friend")), s.pods[2]
+	s.Must(unheard.Add())
+	for _, f := range s.Families() {
+		s.Must(unheard.Unreachable(open.IP(f)))
+	}
+	s.remove(unheard)
+
+	t.Log("a rule that is not understood opens nothing, and is reported")
+	s.clusterPolicy("by-name", `{tier: Admin, subject: {namespaces: {}},
+  egress: [{action: Accept, to: [{domainNames: [example.com]}]}, {action: Deny, to: [{networks: [198.51.100.0/24]}]}]}`)
+	s.agree()
+	s.Eventually("the condition and an Event name the policy", func() error {
+		names := func(e corev1.Event) bool { return strings.Contains(e.Message, "by-name") }
+		if c := waitCondition(s.n1, "NetworkPolicy"); c.OK || !strings.Contains(c.Message, "by-name") || !slices.ContainsFunc(s.API.Events(), names) {
+			return fmt.Errorf("the condition is %+v, and there are %d Events", c, len(s.API.Events()))
+		}
+		return nil
+	})
+
 	s.API.RemovePolicyCRD()
 	s.world.ClusterPolicies = nil
 	s.agree()

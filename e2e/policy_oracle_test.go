@@ -20,7 +20,7 @@ func TestPolicyAgreesWithOracle(t *testing.T) {
 	for i, b := range []backendCase{caseVXLAN, caseHostGW, caseWireGuard} {
 		for j, path := range []string{"", "-fast-path"} {
 			s.run(t, b.name+path, func(t *testing.T, s *policyScene) {
-				s.start(b, path != "")
+				s.start(b, path != "", map[string][]string{"host-gw": {"--firewall-mode=iptables", "--hairpin-mode=promiscuous-bridge"}}[b.name+path]...)
 				w := &policyWalk{s, &oracle.Generator{Rand: rand.New(rand.NewPCG(uint64(seed), uint64(2*i+j))), Namespaces: []string{shop, office, park}}}
 				w.walk(t, steps)
 			})

@@ -41,12 +41,14 @@ type Rule struct {
 	Protocols []Protocol `json:"protocols,omitempty"`
 }
 
-// Peer has one field set. The last two are for egress only.
+// Peer has one field set. The last three are for egress only.
 type Peer struct {
 	Namespaces *metav1.LabelSelector `json:"namespaces,omitempty"`
 	Pods       *Pods                 `json:"pods,omitempty"`
 	Nodes      *metav1.LabelSelector `json:"nodes,omitempty"`
 	Networks   []string              `json:"networks,omitempty"`
+	// DomainNames match nothing, since k3snet does not follow DNS.
+	DomainNames []string `json:"domainNames,omitempty"`
 }
 
 // Pods are those that both selectors match.
