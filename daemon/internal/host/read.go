@@ -23,41 +23,56 @@ var Outside = inet.Pair{netip.MustParseAddr("1.0.0.0"), netip.MustParseAddr("200
 
 // reader fills in a Host. It keeps the first error.
 type reader struct {
-	conn   *rtnl.Conn
-	bridge string
-	host   plan.Host
-	err    error
+	conn *rtnl.Conn
+	cfg  *config.Config
+	host plan.Host
+	// ways has host.ToNodes.
+	ways map[plan.HostRoute]bool
+	err  error
 }
 
 // Read asks the kernel, and reads no table of routes. The ways of the pods and to
 // the peers are those of n, which may be nil. Links that carry pods are left out:
 // they are never an uplink.
 func Read(conn *rtnl.Conn, cfg *config.Config, n *plan.Network) (*plan.Host, error) {
-	r := &reader{conn: conn, bridge: cfg.Bridge}
+	r := &reader{conn: conn, cfg: cfg}
+	r.readAll(n)
+	return &r.host, r.err
+}
+
+func (r *reader) readAll(n *plan.Network) {
+	r.readLinks(n)
+	r.ways = map[plan.HostRoute]bool{}
+	r.findWaysToPeers(nil, n)
+}
+
+// readLinks reads all that does not grow with the cluster.
+func (r *reader) readLinks(n *plan.Network) {
 	r.readAddresses()
 	r.findDefaults()
-	if target := cfg.Node.InterfaceCanReach; target.IsValid() {
+	if target := r.cfg.Node.InterfaceCanReach; target.IsValid() {
 		// With no route the selector finds nothing, and the plan says so.
-		path, _ := conn.PathTo(target)
+		path, _ := r.conn.PathTo(target)
 		r.host.ReachLink, r.host.ReachSource = path.Link, path.Source
 	}
 	if n != nil {
 		r.findWaysOut(n.PodCIDRs)
-		r.findWaysToPeers(nil, n)
 	}
-	return &r.host, r.err
 }
 
-// follow asks about the peers that have changed since last. If they are reached
-// as others are, it returns host itself.
-func follow(conn *rtnl.Conn, cfg *config.Config, host *plan.Host, last, n *plan.Network) (*plan.Host, error) {
-	r := &reader{conn: conn, bridge: cfg.Bridge, host: *host}
-	r.host.Links, r.host.ToNodes = slices.Clip(host.Links), slices.Clip(host.ToNodes)
-	r.findWaysToPeers(last, n)
-	if len(r.host.ToNodes) == len(host.ToNodes) && len(r.host.Unrouted) == len(host.Unrouted) {
-		return host, r.err
+// keepWaysToPeers takes them over from an earlier reading, with the links that only they name.
+func (r *reader) keepWaysToPeers(known *plan.Host) {
+	r.host.ToNodes, r.host.Unrouted = slices.Clip(known.ToNodes), known.Unrouted
+	for _, route := range known.ToNodes {
+		r.hasLink(route.Link)
 	}
-	return &r.host, r.err
+}
+
+// follow adds the ways to the peers that have changed since last.
+func (r *reader) follow(known *plan.Host, last, n *plan.Network) {
+	r.host = *known
+	r.host.Links, r.host.ToNodes = slices.Clip(known.Links), slices.Clip(known.ToNodes)
+	r.findWaysToPeers(last, n)
 }
 
 func (r *reader) readAddresses() {
@@ -81,7 +96,7 @@ func (r *reader) addLink(index int, addresses []netip.Prefix) bool {
 	if err != nil && !rtnl.IsGone(err) {
 		r.err = cmp.Or(r.err, fmt.Errorf("reading the host's links: %w", err))
 	}
-	if err != nil || plan.CarriesPods(r.bridge, l.Name, l.Alias) {
+	if err != nil || plan.CarriesPods(r.cfg.Bridge, l.Name, l.Alias) {
 		return false
 	}
 	r.host.Links = append(r.host.Links, plan.Link{
@@ -91,11 +106,16 @@ func (r *reader) addLink(index int, addresses []netip.Prefix) bool {
 	return true
 }
 
+// hasLink adds a link that has no usable address, if it is the host's own.
+func (r *reader) hasLink(index int) bool {
+	return r.host.Link(index).Index != 0 || r.addLink(index, nil)
+}
+
 // keep returns the hops that leave by the host's own links.
 func (r *reader) keep(hops []rtnl.Route) (routes []plan.HostRoute) {
 	for _, hop := range hops {
 		foreign := hop.Type == unix.RTN_UNICAST && hop.Protocol != layout.RouteProtocol
-		if foreign && (r.host.Link(hop.Link).Index != 0 || r.addLink(hop.Link, nil)) {
+		if foreign && r.hasLink(hop.Link) {
 			routes = append(routes, plan.HostRoute{
 				Dst: hop.Dst, Gateway: hop.Gateway, Source: hop.Source, Link: hop.Link, MTU: int(hop.MTU), ByRule: hop.Table != 0,
 			})
@@ -124,7 +144,7 @@ func (r *reader) findDefaults() {
 
 func (r *reader) findWaysOut(podCIDRs []netip.Prefix) {
 	flows := []rtnl.Flow{{To: Outside[inet.IPv4]}, {To: Outside[inet.IPv6]}}
-	if bridge, err := r.conn.LinkByName(r.bridge); err == nil {
+	if bridge, err := r.conn.LinkByName(r.cfg.Bridge); err == nil {
 		for _, own := range podCIDRs {
 			flows = append(flows, rtnl.Flow{From: FirstPod(own), To: Outside[inet.FamilyOf(own.Addr())], In: bridge.Index})
 		}
@@ -140,10 +160,7 @@ func FirstPod(podCIDR netip.Prefix) netip.Addr { return podCIDR.Addr().Next().Ne
 
 // findWaysToPeers asks with the source that the tunnels send from, since rules may go by it.
 func (r *reader) findWaysToPeers(last, n *plan.Network) {
-	known, unrouted := map[plan.HostRoute]bool{}, map[netip.Addr]bool{}
-	for _, route := range r.host.ToNodes {
-		known[route] = true
-	}
+	unrouted := map[netip.Addr]bool{}
 	for was, is := range plan.Changes(last, n) {
 		if is.Node == was.Node || is.Node == nil {
 			continue
@@ -158,8 +175,8 @@ func (r *reader) findWaysToPeers(last, n *plan.Network) {
 				unrouted[to] = true
 			}
 			for _, route := range r.keep(hops) {
-				if !known[route] {
-					known[route], r.host.ToNodes = true, append(r.host.ToNodes, route)
+				if !r.ways[route] {
+					r.ways[route], r.host.ToNodes = true, append(r.host.ToNodes, route)
 				}
 			}
 		}

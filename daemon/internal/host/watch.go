@@ -2,6 +2,7 @@ package host
 
 import (
 	"context"
+	"net/netip"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -30,9 +31,17 @@ func (h *Part) Watch(ctx context.Context, e loop.Events) error {
 	h.plan.Store(&plan.Plan{})
 	lost := func() {
 		h.Missed()
+		h.moved.Store(true)
 		e.Raise(hostChange)
 	}
-	e.Go(func() error { return listener.Run(ctx, func(m kernel.Message) { e.Raise(h.topic(m)) }, lost) })
+	each := func(m kernel.Message) {
+		t := h.topic(m)
+		if t&loop.Host != 0 && !h.leavesWays(m) {
+			h.moved.Store(true)
+		}
+		e.Raise(t)
+	}
+	e.Go(func() error { return listener.Run(ctx, each, lost) })
 	return nil
 }
 
@@ -77,6 +86,24 @@ func (h *Part) topic(m kernel.Message) loop.Topic {
 		return loop.Host
 	}
 	return hostChange
+}
+
+// leavesWays tells the changes that our own start makes, which move no way to a peer.
+func (h *Part) leavesWays(m kernel.Message) bool {
+	n := h.plan.Load().Network
+	amongOwnPods := func(p netip.Prefix) bool { return n != nil && inet.Covers(n.PodCIDRs, p.Masked()) }
+	switch m.Header.Type {
+	case unix.RTM_NEWLINK:
+		l, _ := rtnl.ParseLink(m.Data)
+		return plan.CarriesPods(h.Config.Bridge, l.Name, l.Alias)
+	case unix.RTM_NEWADDR:
+		a, _ := rtnl.ParseAddress(m.Data)
+		return amongOwnPods(a.Prefix)
+	case unix.RTM_NEWROUTE:
+		r, _ := rtnl.ParseAnyRoute(m.Data)
+		return amongOwnPods(r.Dst)
+	}
+	return m.Header.Type == unix.RTM_NEWNETCONF
 }
 
 // concerns reports whether a link is one of the host's own, or a tunnel.

@@ -83,8 +83,10 @@ func (l *Loop) BusySince() time.Time {
 func (l *Loop) Run(ctx context.Context) error {
 	ctx, l.fail = context.WithCancelCause(ctx)
 	defer l.stop()
-	if err := l.open(ctx); err != nil {
-		return err
+	for _, early := range []bool{true, false} {
+		if err := l.open(ctx, early); err != nil {
+			return err
+		}
 	}
 	l.serve(ctx)
 	if cause, ok := errors.AsType[fatal](context.Cause(ctx)); ok {
@@ -93,16 +95,17 @@ func (l *Loop) Run(ctx context.Context) error {
 	return nil
 }
 
-func (l *Loop) open(ctx context.Context) error {
+// open opens and watches the parts that are Early, or else the others.
+func (l *Loop) open(ctx context.Context, early bool) error {
 	for _, r := range l.runners {
-		if part, ok := r.Part.(Opener); ok {
+		if part, ok := r.Part.(Opener); ok && r.Early == early {
 			if err := part.Open(ctx, &l.facts); err != nil {
 				return err
 			}
 		}
 	}
 	for _, r := range l.runners {
-		if part, ok := r.Part.(Watcher); ok {
+		if part, ok := r.Part.(Watcher); ok && r.Early == early {
 			if err := part.Watch(ctx, Events{l, r}); err != nil {
 				return err
 			}

@@ -51,6 +51,8 @@ type Entry struct {
 	Beside bool
 	// Always applies the part to plans that have no network too.
 	Always bool
+	// Early has the part watch while the others are opened. That must not touch the node.
+	Early bool
 	// Stays keeps what the part owns through a rollback.
 	Stays bool
 }

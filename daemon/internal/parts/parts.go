@@ -53,7 +53,7 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 		{Part: server, On: loop.Poll, Always: true, Beside: true, Stays: true},
 
 		// What is read.
-		{Part: nodes, Step: prepare, Always: true},
+		{Part: nodes, Step: prepare, Always: true, Early: true},
 		{Part: &host.Part{Config: cfg, Conn: s.Conn, Expects: routes.Expects, Missed: routes.Missed}, On: loop.Host, Always: true},
 		{Part: &membership.Standing{NodesFile: s.Client == nil}, Step: prepare, Always: true},
 		{Part: &routing.Rejections{Conn: s.Conn}, Always: true},

@@ -24,15 +24,18 @@ func (f *Firewall) ChooseMode(ctx context.Context) error {
 }
 
 func (f *Firewall) chooseMode(ctx context.Context, conn *nft.Conn, try func(nft.Table) error) (err error) {
-	var noNFT error
+	var noNFT, noPorts error
 	if !f.usesIPTables() {
-		noNFT = try(sampleTable())
+		// The kernel takes some 15 ms to undo a trial, so most hosts get only this one.
+		if noPorts = try(withHostPorts(sampleTable())); noPorts != nil {
+			noNFT = try(sampleTable())
+		}
 	}
 	switch {
 	case f.usesIPTables():
 	case noNFT == nil:
 		f.mode = config.FirewallNFTables
-		if noPorts := try(hostport.Sample()); noPorts != nil {
+		if noPorts != nil {
 			f.flavour, err = xt.Choose(ctx, conn)
 			slog.Warn("host ports cannot be in nftables, and need iptables", "error", errors.Join(noPorts, err))
 		}
@@ -54,6 +57,16 @@ func (f *Firewall) chooseMode(ctx context.Context, conn *nft.Conn, try func(nft.
 		return fmt.Errorf("firewall mode iptables cannot work here: %w", errors.Join(err, noNFT))
 	}
 	return nil
+}
+
+func withHostPorts(t nft.Table) nft.Table {
+	ports := hostport.Sample()
+	for _, chain := range t.Chains {
+		chain.Name = "node-" + chain.Name // both have some of the same name
+		ports.Chains = append(ports.Chains, chain)
+	}
+	ports.Sets = append(ports.Sets, t.Sets...)
+	return ports
 }
 
 // sampleTable has the rules of a node with the default settings.

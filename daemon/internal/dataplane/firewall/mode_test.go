@@ -28,6 +28,19 @@ func without(conn *nft.Conn, kind expr.Any) func(nft.Table) error {
 	}
 }
 
+func TestSoundKernelGetsOneTrial(t *testing.T) {
+	kerneltest.Isolate(t)
+	conn, trials := &nft.Conn{}, 0
+	defer conn.Close()
+	kerneltest.Must(t, New(config.FirewallAuto).chooseMode(t.Context(), conn, func(table nft.Table) error {
+		trials++
+		return conn.Try(table)
+	}))
+	if trials != 1 {
+		t.Errorf("there were %d", trials)
+	}
+}
+
 func TestModeIsChosenByTryingTheRules(t *testing.T) {
 	kerneltest.Isolate(t)
 	conn := &nft.Conn{}
