@@ -97,10 +97,10 @@ func (s *Store) admit(n *plan.Node) *plan.Node {
 	return n
 }
 
-// unshare makes view.Nodes safe to change.
+// unshare makes view.Nodes safe to change, with room for one more.
 func (s *Store) unshare() {
 	if s.shared {
-		s.view.Nodes, s.shared = slices.Clone(s.view.Nodes), false
+		s.view.Nodes, s.shared = append(make([]*plan.Node, 0, len(s.view.Nodes)+1), s.view.Nodes...), false
 	}
 }
 

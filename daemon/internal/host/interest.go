@@ -20,6 +20,9 @@ type interest struct {
 
 // overlaps makes the ranges only when asked, since on most hosts no route ever changes.
 func (in *interest) overlaps(dst netip.Prefix, cfg *config.Config, p *plan.Plan) bool {
+	if n := p.Network; n != nil && slices.ContainsFunc(n.PodCIDRs, dst.Overlaps) {
+		return true // as our bridge's route does
+	}
 	if networks := [2]*plan.Network{p.Network, p.Proposed}; in.ranges == nil || networks != in.networks {
 		in.networks = networks
 		in.ranges = rangesOf(cfg, slices.Compact(networks[:]))

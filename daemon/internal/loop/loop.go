@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"runtime/debug"
+	"runtime/metrics"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -19,8 +20,8 @@ const (
 	// PollEvery is the pace of the topic Poll.
 	PollEvery  = 2 * time.Second
 	auditEvery = time.Minute
-	// A pass of trimAfter or more has left much garbage.
-	trimAfter = 100 * time.Millisecond
+	// Memory is given back when trimAfter bytes were allocated since the last time, and no pass has run for trimDelay.
+	trimAfter, trimDelay = 8 << 20, 250 * time.Millisecond
 	// exitGrace is for a part that is stuck where its context cannot reach it.
 	exitGrace = 2 * time.Second
 )
@@ -120,6 +121,7 @@ func (l *Loop) serve(ctx context.Context) {
 	defer audit.Stop()
 	defer trim.Stop()
 	var rested <-chan time.Time
+	var trimmed uint64
 	wake := l.queue.wake
 	l.replan()
 	l.queue.now(0)
@@ -130,6 +132,7 @@ func (l *Loop) serve(ctx context.Context) {
 			continue
 		case <-trim.C:
 			debug.FreeOSMemory()
+			trimmed = allocated()
 			continue
 		case <-rested:
 			wake = l.queue.wake
@@ -149,8 +152,8 @@ func (l *Loop) serve(ctx context.Context) {
 		start := time.Now()
 		l.pass(ctx)
 		took := time.Since(start)
-		if took >= trimAfter {
-			trim.Reset(time.Second)
+		if allocated()-trimmed >= trimAfter {
+			trim.Reset(trimDelay)
 		}
 		if woken {
 			l.health.Passes.Observe(took.Seconds())
@@ -159,6 +162,13 @@ func (l *Loop) serve(ctx context.Context) {
 			wake, rested = nil, time.After(min(took, 250*time.Millisecond))
 		}
 	}
+}
+
+// allocated returns how many bytes the process has allocated in its life.
+func allocated() uint64 {
+	sample := [1]metrics.Sample{{Name: "/gc/heap/allocs:bytes"}}
+	metrics.Read(sample[:])
+	return sample[0].Value.Uint64()
 }
 
 func (l *Loop) wake(r *runner) {

@@ -45,9 +45,15 @@ func Changes(before, after *Network) iter.Seq2[*Peer, *Peer] {
 func differences[T any](before, after []*T, nameOf func(*T) string, absent *T) iter.Seq2[*T, *T] {
 	return func(yield func(*T, *T) bool) {
 		for a, b := before, after; len(a) > 0 || len(b) > 0; {
+			same := 0
+			for same < len(a) && same < len(b) && a[same] == b[same] {
+				same++
+			}
+			a, b = a[same:], b[same:]
 			was, is := absent, absent
 			switch {
-			case len(a) > 0 && len(b) > 0 && (a[0] == b[0] || nameOf(a[0]) == nameOf(b[0])):
+			case len(a)+len(b) == 0:
+			case len(a) > 0 && len(b) > 0 && nameOf(a[0]) == nameOf(b[0]):
 				was, is, a, b = a[0], b[0], a[1:], b[1:]
 			case len(b) == 0 || len(a) > 0 && nameOf(a[0]) < nameOf(b[0]):
 				was, a = a[0], a[1:]

@@ -194,14 +194,14 @@ func (c *Conn) compareElements(id TableID, want Set, exists bool) (SetChange, er
 	if want.Dynamic || want.Seeded && exists {
 		return change, nil
 	}
-	var have []Element
-	if exists {
-		var err error
-		if have, err = c.Elements(id, want); err != nil {
-			return change, err
-		}
+	if !exists {
+		change.Added = slices.Clone(want.Elements)
+	} else if have, err := c.Elements(id, want); err != nil {
+		return change, err
+	} else if !slices.Equal(have, want.Elements) { // which spares a large set in order the map
+		change.Added, change.Removed = kernel.Difference(have, want.Elements)
 	}
-	change.Added, change.Removed = kernel.Difference(have, want.Elements)
 	slices.SortFunc(change.Added, byKey)
+	change.Added = slices.Compact(change.Added)
 	return change, nil
 }

@@ -1,7 +1,7 @@
 package firewall
 
 import (
-	"maps"
+	"hash/maphash"
 	"net/netip"
 	"slices"
 
@@ -10,56 +10,58 @@ import (
 	"k3snet.io/k3snet/internal/inet"
 )
 
-// members counts, for each member of each set, the nodes that want it there.
-type members map[setID]map[netip.Prefix]int32
+// members counts, for each member of each set, the nodes that want it there. It goes
+// by their hashes, which take a quarter of the memory, with a seed that nobody else knows.
+type members map[uint64]int32
+
+var memberSeed = maphash.MakeSeed()
 
 // setChange is what a set gains and loses.
 type setChange struct {
 	added, removed []netip.Prefix
 }
 
+func setOf(m ruleset.Member) setID { return setID{m.Set, inet.FamilyOf(m.Prefix.Addr())} }
+
 // follow goes from one network to the next, at the cost of the peers that differ.
 func (m members) follow(last, n *plan.Network) map[setID]setChange {
-	gains := map[ruleset.Member]int32{}
-	count := func(members []ruleset.Member, by int32) {
+	changes := map[setID]setChange{}
+	var leaving []ruleset.Member
+	add := func(members []ruleset.Member) {
 		for _, member := range members {
-			gains[member] += by
+			key, change := maphash.Comparable(memberSeed, member), changes[setOf(member)]
+			if m[key]++; m[key] == 1 {
+				change.added = append(change.added, member.Prefix)
+				changes[setOf(member)] = change
+			}
 		}
 	}
 	if last != nil {
-		count(last.Rules.Members, -1)
+		leaving = slices.Clone(last.Rules.Members)
 	}
-	count(n.Rules.Members, 1)
+	add(n.Rules.Members)
 	for was, is := range plan.Changes(last, n) {
-		count(n.Rules.MembersOf(was.Ranges, was.Addresses), -1)
-		count(n.Rules.MembersOf(is.Ranges, is.Addresses), 1)
+		add(n.Rules.MembersOf(is.Ranges, is.Addresses))
+		leaving = append(leaving, n.Rules.MembersOf(was.Ranges, was.Addresses)...)
 	}
-
-	changes := map[setID]setChange{}
-	for member, gain := range gains {
-		if gain == 0 {
-			continue
+	// These come last, so that a member that passes to another node never leaves its set.
+	for _, member := range leaving {
+		key, change := maphash.Comparable(memberSeed, member), changes[setOf(member)]
+		if m[key]--; m[key] == 0 {
+			delete(m, key)
+			change.removed = append(change.removed, member.Prefix)
+			changes[setOf(member)] = change
 		}
-		id, p := setID{member.Set, inet.FamilyOf(member.Prefix.Addr())}, member.Prefix
-		if m[id] == nil {
-			m[id] = map[netip.Prefix]int32{}
-		}
-		m[id][p] += gain
-		change := changes[id]
-		switch m[id][p] {
-		case 0:
-			delete(m[id], p)
-			change.removed = append(change.removed, p)
-		case gain:
-			change.added = append(change.added, p)
-		default:
-			continue
-		}
-		changes[id] = change
 	}
 	return changes
 }
 
-func (m members) sorted(id setID) []netip.Prefix {
-	return slices.SortedFunc(maps.Keys(m[id]), netip.Prefix.Compare)
+// allMembers returns each set's, in order.
+func allMembers(n *plan.Network) map[setID][]netip.Prefix {
+	sets := map[setID][]netip.Prefix{}
+	for id, c := range (members{}).follow(nil, n) {
+		slices.SortFunc(c.added, netip.Prefix.Compare)
+		sets[id] = c.added
+	}
+	return sets
 }

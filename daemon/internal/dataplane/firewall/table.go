@@ -80,9 +80,9 @@ func (t *Table) Apply(_ context.Context, p *plan.Plan, audit bool) (o loop.Outco
 	case !audit:
 		did, err = t.update(n.Rules.Families, changes)
 	case t.firewall.usesIPTables():
-		did, err = t.ensureIPSets(n.Rules)
+		did, err = t.ensureIPSets(n.Rules, allMembers(n))
 	default:
-		did, err = t.ensureTable(n.Rules)
+		did, err = t.ensureTable(n.Rules, allMembers(n))
 	}
 	stood := t.stands.Swap(err == nil)
 	o.Tried(status.Firewall, err, loop.Unready, "")
@@ -127,9 +127,9 @@ func (t *Table) update(families []inet.Family, changes map[setID]setChange) (did
 	return did, err
 }
 
-func (t *Table) ensureIPSets(rs *ruleset.Ruleset) (did edits, _ error) {
+func (t *Table) ensureIPSets(rs *ruleset.Ruleset, sets map[setID][]netip.Prefix) (did edits, _ error) {
 	for _, id := range setsOf(rs.Families) {
-		set := ipset.Set{Name: id.ipset(), Family: id.family, Members: t.members.sorted(id)}
+		set := ipset.Set{Name: id.ipset(), Family: id.family, Members: sets[id]}
 		if id.name == ruleset.Refused {
 			set.Size, set.Timeout = refusedSize, refusedLife
 		}
@@ -145,11 +145,11 @@ func (t *Table) ensureIPSets(rs *ruleset.Ruleset) (did edits, _ error) {
 	return did, nil
 }
 
-func (t *Table) ensureTable(rs *ruleset.Ruleset) (did edits, _ error) {
+func (t *Table) ensureTable(rs *ruleset.Ruleset, sets map[setID][]netip.Prefix) (did edits, _ error) {
 	table, ids := nft.Table{ID: tableID, Chains: nftChains(rs)}, map[string]setID{}
 	for _, id := range setsOf(rs.Families) {
 		set := nftSet(id)
-		set.Elements = set.ElementsOf(t.members.sorted(id))
+		set.Elements = set.ElementsOf(sets[id])
 		table.Sets, ids[set.Name] = append(table.Sets, set), id
 	}
 	changes, err := t.conn.Ensure(table)

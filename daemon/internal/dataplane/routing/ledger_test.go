@@ -53,7 +53,12 @@ func TestLedgerKeepsTheKernelAsWanted(t *testing.T) {
 				}
 				audit := damaged || first || rapid.Bool().Draw(t, "audit")
 				intact := maps.Equal(kernel, written)
-				ed := l.settle(audit, slices.Collect(maps.Values(kernel)))
+				var ed edit[int]
+				if audit {
+					ed = l.settle(slices.Collect(maps.Values(kernel)), slices.Values(needs))
+				} else {
+					ed = l.advance()
+				}
 				for _, e := range ed.write {
 					if kernel[key(e)] == e {
 						t.Fatalf("%d is written again", e)

@@ -10,8 +10,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"golang.org/x/sys/unix"
-
 	"k3snet.io/k3snet/daemon/internal/loop"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/status"
@@ -131,37 +129,19 @@ func (r *Routes) countPeer(n *plan.Network, peer *plan.Peer, by int32) {
 
 func (r *Routes) countRoutes(routes []plan.Route, by int32) {
 	for _, rt := range routes {
-		kind := uint8(unix.RTN_UNICAST)
-		if rt.Link == 0 {
-			kind = unix.RTN_UNREACHABLE
-		} else if !slices.Contains(r.lengths, rt.Dst.Bits()) {
+		if rt.Link != 0 && !slices.Contains(r.lengths, rt.Dst.Bits()) {
 			r.lengths = append(r.lengths, rt.Dst.Bits())
 		}
-		if rt.Silent {
-			kind = unix.RTN_BLACKHOLE
-		}
-		r.routes.count(rtnl.Route{
-			Dst: rt.Dst, Gateway: rt.Gateway, Source: rt.Source, Link: rt.Link, OnLink: rt.OnLink, Metric: rt.Metric, MTU: uint32(rt.MTU),
-			Type: kind, Protocol: layout.RouteProtocol,
-		}, by)
-	}
-}
-
-func neighbours(n *plan.Network, h plan.Hop) []rtnl.Neighbour {
-	e, ok := n.Neighbour(h)
-	if !ok {
-		return nil
-	}
-	return []rtnl.Neighbour{
-		{Link: e.Link, Addr: e.Gateway, MAC: e.MAC, Permanent: true},
-		{Link: e.Link, Addr: e.Endpoint, MAC: e.MAC, Permanent: true, FDB: true, Via: n.Tunnel(h.Tunnel).Via},
+		r.routes.count(inKernel(rt), by)
 	}
 }
 
 // writeEntries returns the kernel's reason for each podCIDR whose entries it refused.
 func (r *Routes) writeEntries(n *plan.Network, audit bool, o *loop.Outcome) (map[netip.Prefix]error, error) {
-	var have found
+	var routes edit[rtnl.Route]
+	var fixed edit[rtnl.Neighbour]
 	if audit {
+		var have found
 		if err := r.read(n, &have); err != nil {
 			return nil, err
 		}
@@ -171,8 +151,10 @@ func (r *Routes) writeEntries(n *plan.Network, audit bool, o *loop.Outcome) (map
 		}
 		o.Found(status.ForeignRoutes, shadowed, loop.Degraded,
 			"k3snet does not remove routes that it did not make. Delete them, and stop whatever adds them")
+		routes, fixed = r.routes.settle(have.routes, allRoutes(n)), r.neighbours.settle(have.neighbours, ofAllHops(n, neighbours))
+	} else {
+		routes, fixed = r.routes.advance(), r.neighbours.advance()
 	}
-	routes, fixed := r.routes.settle(audit, have.routes), r.neighbours.settle(audit, have.neighbours)
 
 	// A route comes after the entries that it leads to, and goes before them.
 	refusedFixed, err := rtnl.Replace(r.conn, fixed.write)
