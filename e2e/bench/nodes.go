@@ -23,6 +23,12 @@ import (
 // lab's router does not know.
 var peerRanges = netip.MustParsePrefix("10.128.0.0/9")
 
+const (
+	// atRest is how long a daemon is given to finish its start.
+	atRest    = 2 * time.Second
+	joinCount = 15
+)
+
 // madeUpPeer leaves a gap after each range, so that no two can be merged.
 func madeUpPeer(i int) (name string, addr netip.Addr, pods netip.Prefix) {
 	at := i * 128
@@ -154,13 +160,15 @@ func benchNodes(b *bench) {
 		speed := b.row(name, "ms", faster, s.speed).charted(name)
 		name = fmt.Sprintf("RSS, %d Nodes", s.peers)
 		rss := b.row(name, "MiB", share, s.rss).charted(name)
+		anonymous := b.row("Of that, not mapped from the program's file", "MiB", share, 0)
 		for round := range b.size(5, 1) {
 			for _, c := range shuffled(contenders) {
 				b.progress("start with %d Nodes, round %d", s.peers, round+1)
 				p, took := b.coldStart(c, s.peers)
 				speed.add(c.column, ms(took))
-				time.Sleep(time.Second)
+				time.Sleep(atRest)
 				rss.add(c.column, b.rss(p))
+				anonymous.add(c.column, field(b.procFile(p, "status"), "RssAnon:")/1024)
 				p.Kill()
 			}
 		}
@@ -172,8 +180,16 @@ func benchNodes(b *bench) {
 	}
 	time.Sleep(time.Second)
 	b.statusUpdates(l, running, made)
-	b.joins(l, running, made)
-	b.note("The limit lists and watches the Nodes and throws them away. RSS is read a second after the last route.")
+	b.joins(l, running, made, "")
+	// flannel is told the pod network, and so has no set of ranges to add to.
+	own := contenders[0]
+	own.Args = []string{"--cluster-cidr=10.0.0.0/8"}
+	made += b.size(joinCount, 2)
+	running[own], _ = b.coldStart(own, made)
+	time.Sleep(atRest)
+	b.joins(l, running, made, ", with --cluster-cidr")
+	b.note("The limit lists and watches the Nodes and throws them away. RSS is read %v after the last route.", atRest)
+	b.note("A join's CPU is that above what the daemon takes in as long a time with none.")
 }
 
 func (b *bench) statusUpdates(l *lab.Lab, running map[contender]*lab.Process, peers int) {
@@ -201,11 +217,11 @@ func (b *bench) statusUpdates(l *lab.Lab, running map[contender]*lab.Process, pe
 }
 
 // joins creates Nodes one by one, and listens to what each daemon writes.
-func (b *bench) joins(l *lab.Lab, running map[contender]*lab.Process, peers int) {
-	speed := b.row(fmt.Sprintf("A join at %d Nodes, from POST to route", peers), "ms", faster, 1)
+func (b *bench) joins(l *lab.Lab, running map[contender]*lab.Process, peers int, with string) {
+	speed := b.row(fmt.Sprintf("A join at %d Nodes%s, from POST to route", peers, with), "ms", faster, 1)
 	cpu := b.row("CPU for it", "ms", bound, 2)
 	writes := b.row("Routes, neighbours and FDB entries written for it", "", bound, 3)
-	for i := range b.size(15, 2) {
+	for i := range b.size(joinCount, 2) {
 		b.progress("join %d", i+1)
 		var g errgroup.Group
 		var start time.Time
@@ -225,7 +241,9 @@ func (b *bench) joins(l *lab.Lab, running map[contender]*lab.Process, peers int)
 				<-posted
 				routed, count, err := countWrites(events)
 				speed.add(c.column, ms(routed.Sub(start)))
-				cpu.add(c.column, ms(b.cpu(p)-before))
+				after := b.cpu(p)
+				time.Sleep(time.Since(start))
+				cpu.add(c.column, ms((after-before)-(b.cpu(p)-after)))
 				writes.add(c.column, float64(count))
 				return err
 			})

@@ -46,7 +46,7 @@ func benchPeers(b *bench) {
 			p, took := b.coldStart(contender{n, ours}, peers)
 			speed[i].add(ours, ms(took))
 			n.WaitReady()
-			time.Sleep(time.Second)
+			time.Sleep(atRest)
 			rss[i].add(ours, b.rss(p))
 			pod := n.Pod()
 			for _, end := range ends {
