@@ -100,7 +100,7 @@ spec:
   variables:
     - name: ours
       expression: >-
-        ["k3snet.io/node", "k3snet.io/takeover"] +
+        ["k3snet.io/node", "k3snet.io/takeover", "k3snet.io/multicast"] +
         ["kube-subnet-manager", "backend-type", "backend-data", "backend-v6-data", "public-ip", "public-ipv6"]
         .map(name, "flannel.alpha.coreos.com/" + name)
     # Each pair is compared both ways round, which also catches a removal.

@@ -19,7 +19,7 @@ set -- -count=1 -vet=off -run "${RUN:-.}"
 # Only the test binaries run as root; compiling stays with the caller.
 if scripts/as-root.sh true 2>/dev/null; then
 	set -- "$@" -exec "'$PWD/scripts/as-root.sh'"
-	scripts/tools.sh lab kubernetes cluster policy bpf vm alerts old-iptables ${RACE:+race} || leave_out "some tools could not be installed (see above)"
+	scripts/tools.sh lab reach kubernetes cluster policy bpf vm alerts old-iptables ${RACE:+race} || leave_out "some tools could not be installed (see above)"
 else
 	leave_out "there is no root: no tool was installed, and no test made a namespace or sent a packet"
 fi

@@ -6,7 +6,7 @@
 set -u
 cd "$(dirname "$0")/.." || exit
 PATH=$PATH:$PWD/.tools/bin:/usr/sbin:/sbin
-debs='' condas='' kernel='' image='' promtool='' old_iptables='' crd='' status=0
+debs='' condas='' kernel='' image='' promtool='' old_iptables='' crd='' routers='' status=0
 
 have() { command -v "$1" >/dev/null || [ -e "$1" ]; }
 # deb and conda take a program or an absolute path, and the package that has it.
@@ -76,6 +76,10 @@ for group; do
 	policy)
 		[ -s .tools/clusternetworkpolicies.yaml ] || crd=yes
 		;;
+	reach)
+		deb ddsperf cyclonedds-tools
+		[ -d .tools/routers ] || routers='frr bird2'
+		;;
 	race)
 		deb gcc gcc
 		deb /usr/include/stdlib.h libc6-dev
@@ -120,6 +124,20 @@ unpack_promtool() (
 	quietly apt-get download "$package" && dpkg -x ./*.deb . && mv usr/bin/promtool .. && cd .. && rm -r promtool.new
 )
 
+# Installing these would start them. Their libraries are unpacked beside them.
+unpack_routers() (
+	rm -rf .tools/routers.new
+	mkdir -p .tools/routers.new && cd .tools/routers.new || exit
+	# shellcheck disable=SC2086 # a list of words
+	missing=$(apt-get install --simulate --no-install-recommends $routers | sed -n 's/^Inst \(lib[^ ]*\) .*/\1/p')
+	# shellcheck disable=SC2086
+	quietly apt-get download $routers $missing || exit
+	for package in ./*.deb; do
+		dpkg -x "$package" . || exit
+	done
+	rm ./*.deb && mv ../routers.new ../routers
+)
+
 # Debian 11's iptables comes from the mirror that apt already uses, through lists
 # of its own, so that nothing of that release can ever be installed.
 unpack_old_iptables() (
@@ -146,7 +164,7 @@ copy_crd() (
 	mkdir -p .tools && cat "$dir"/config/crd/experimental/*_clusternetworkpolicies.yaml >.tools/clusternetworkpolicies.yaml
 )
 
-if [ -n "$debs$kernel$promtool$old_iptables" ] && have apt-get; then
+if [ -n "$routers$debs$kernel$promtool$old_iptables" ] && have apt-get; then
 	apt_get update
 fi
 if [ -n "$debs" ]; then
@@ -165,6 +183,10 @@ fi
 if [ -n "$old_iptables" ]; then
 	echo "Unpacking Debian 11's iptables into .tools/iptables-1.8.7"
 	{ have apt-get && unpack_old_iptables; } || lack "Debian 11's iptables"
+fi
+if [ -n "$routers" ]; then
+	echo "Unpacking Debian's FRR and BIRD into .tools/routers"
+	{ have apt-get && unpack_routers; } || lack "Debian's $routers"
 fi
 if [ -n "$crd" ]; then
 	copy_crd || lack "the CRD of ClusterNetworkPolicy"

@@ -35,6 +35,11 @@ wireguard:
   # A Secret in the release's namespace whose key `psk` is the preshared key.
   pskSecret: ""
 
+bgp:
+  # A Secret in the release's namespace whose key `password` is that of the BGP
+  # sessions. The other settings are under config.bgp.
+  passwordSecret: ""
+
 # Let the init container load br_netfilter, which takes SYS_MODULE.
 loadModules: true
 

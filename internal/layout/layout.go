@@ -43,6 +43,8 @@ const (
 	HostPortTable = "k3snet-hostports"
 	// PolicyTable exists in the families inet and bridge.
 	PolicyTable = "k3snet-policy"
+	// MulticastTable exists in the families netdev and bridge.
+	MulticastTable = "k3snet-multicast"
 	// DedupeTable is followed by the bridge's name.
 	DedupeTable = "k3snet-dedupe-"
 )

@@ -38,11 +38,14 @@ type Config struct {
 	Firewall   Firewall
 	HostPorts  HostPorts
 	CNI        CNI
+	BGP        BGP
 
 	// BlackholeRoute keeps a blackhole route behind the node's own podCIDRs.
 	BlackholeRoute bool
 	FastPath       bool
 	BigTCP         bool
+	// Multicast carries the pods' groups between nodes.
+	Multicast bool
 
 	// NetworkPolicy enforces NetworkPolicies and ClusterNetworkPolicies.
 	NetworkPolicy bool
@@ -262,6 +265,7 @@ func Default() Config {
 		Firewall:              Firewall{Mode: FirewallAuto, AcceptForward: true},
 		HostPorts:             HostPorts{Primary: true},
 		CNI:                   CNI{BinDir: "/opt/cni/bin", ConfDir: "/etc/cni/net.d"},
+		BGP:                   BGP{HoldTime: 30 * time.Second, RestartTime: 2 * time.Minute},
 		AnnotationPrefix:      flannel.AnnotationPrefix,
 		SetNetworkUnavailable: true,
 		SubnetFile:            flannel.SubnetFile,

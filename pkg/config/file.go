@@ -126,8 +126,9 @@ func (c Config) Marshal() ([]byte, error) {
 	for i, o := range c.options() {
 		// An unused "node" section would only invite edits to a shared file.
 		isDefault, isEmpty := slices.Equal(o.get(), defaults[i].get()), strings.Join(o.get(), "") == ""
-		// A daemon from before network policy refuses its keys.
-		if isDefault && (isEmpty || strings.HasPrefix(o.key, "node.") || strings.HasPrefix(o.key, "networkPolicy")) {
+		// The first release refuses the keys of later features.
+		starts := func(prefix string) bool { return strings.HasPrefix(o.key, prefix) }
+		if isDefault && (isEmpty || slices.ContainsFunc([]string{"node.", "networkPolicy", "multicast", "bgp."}, starts)) {
 			continue
 		}
 		parent, key := root, o.key

@@ -52,6 +52,7 @@ func (c *Config) groups() []group {
 				"keep a blackhole route behind the node's pod ranges"},
 			{"fastPath", "fast-path", clusterWide, boolean(&c.FastPath), "forward established flows in BPF"},
 			{"bigTCP", "big-tcp", clusterWide, boolean(&c.BigTCP), "let pods hand over TCP segments above 64 KiB"},
+			{"multicast", "multicast", clusterWide, boolean(&c.Multicast), "pods on different nodes hear each other's groups"},
 		}},
 		{"This node", []option{
 			{"node.name", "hostname-override", perNode, text(&n.Name, "NAME", optional(document.NodeName)),
@@ -120,6 +121,7 @@ func (c *Config) groups() []group {
 			{"networkPolicyRouters", "network-policy-routers", clusterWide, commas(list(&c.NetworkPolicyRouters, "NAMESPACE", namespace)),
 				"whose pods may send from other addresses than their own"},
 		}},
+		{"BGP", c.BGP.options()},
 		{"Files and Node objects", []option{
 			{"cni.binDir", "cni-bin-dir", perNode, text(&c.CNI.BinDir, "DIR", path), "where the plugin goes"},
 			{"cni.confDir", "cni-conf-dir", perNode, text(&c.CNI.ConfDir, "DIR", path), "where the conflist goes"},

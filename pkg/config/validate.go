@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"time"
 
 	"k3snet.io/k3snet/internal/inet"
 )
@@ -85,6 +86,20 @@ func (c *Config) contradictions() (problems []problem) {
 		"%s reads the Kubernetes API, which is not used with %s; drop one of them")
 	check(c.NetworkPolicyAudit && !c.NetworkPolicy, keys{"networkPolicyAudit", "networkPolicy"}, "%s needs %s")
 	check(len(c.NetworkPolicyRouters) > 0 && !c.NetworkPolicy, keys{"networkPolicyRouters", "networkPolicy"}, "%s needs %s")
+	check(c.Multicast && n.NodesFile != "", keys{"multicast", "node.nodesFile"},
+		"%s tells the nodes of each other's groups through the Kubernetes API, which is not used with %s; drop one of them")
+	check(c.Multicast && c.Backend == BackendWireGuard, keys{"multicast", "backend"},
+		"%s needs VXLAN, but %s is wireguard, which cannot send one packet to several peers; and nothing may leave in clear")
+	check(c.Multicast && (c.Backend == BackendHostGW || c.Backend == BackendExternal), keys{"multicast", "backend"},
+		"%s needs VXLAN, but %s is %s, which has no tunnel to keep the groups off the nodes' network; use vxlan or auto", c.Backend)
+	b := c.BGP
+	check(b.ASN != 0 && len(b.Peers) == 0, keys{"bgp.asn", "bgp.peers"}, "%s needs %s")
+	for _, key := range b.given() {
+		check(b.ASN == 0, keys{key, "bgp.asn"}, "%s needs %s")
+	}
+	check(b.HoldTime < 3*time.Second, keys{"bgp.holdTime"}, "%s must be at least 3s")
+	check(b.RestartTime > 4095*time.Second, keys{"bgp.restartTime"}, "%s must be at most 4095s")
+	check(len(b.Communities) > maxCommunities, keys{"bgp.communities"}, "%s has more than %d entries", maxCommunities)
 	check(c.Mode == ModeCustom && c.CNI.ConfFile != "", keys{"mode", "cni.confFile"},
 		"%s is custom, which installs no conflist, but %s names one")
 	check(c.UnderlayMTU != 0 && c.MTU > c.UnderlayMTU, keys{"mtu", "underlayMTU"}, "%s is larger than %s")

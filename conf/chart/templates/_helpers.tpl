@@ -46,6 +46,9 @@ true
 {{- if .Values.wireguard.pskSecret -}}
 {{- $_ := mergeOverwrite $config (dict "wireguard" (dict "pskFile" "/etc/k3snet-wireguard/psk")) -}}
 {{- end -}}
+{{- if (.Values.bgp).passwordSecret -}}
+{{- $_ := mergeOverwrite $config (dict "bgp" (dict "passwordFile" "/etc/k3snet-bgp/password")) -}}
+{{- end -}}
 apiVersion: k3snet.io/v1alpha1
 kind: DaemonConfiguration
 {{- with omit $config "apiVersion" "kind" }}

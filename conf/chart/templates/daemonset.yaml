@@ -126,6 +126,9 @@ spec:
             {{- if .Values.wireguard.pskSecret }}
             - {name: psk, mountPath: /etc/k3snet-wireguard, readOnly: true}
             {{- end }}
+            {{- if (.Values.bgp).passwordSecret }}
+            - {name: bgp, mountPath: /etc/k3snet-bgp, readOnly: true}
+            {{- end }}
       volumes:
         - name: config
           configMap: {name: k3snet}
@@ -148,6 +151,10 @@ spec:
           hostPath: {path: /dev/net/tun, type: CharDevice}
         - name: wireguard-sockets
           emptyDir: {medium: Memory}
+        {{- end }}
+        {{- with (.Values.bgp).passwordSecret }}
+        - name: bgp
+          secret: {secretName: {{ quote . }}, defaultMode: 0400}
         {{- end }}
         {{- with .Values.wireguard.pskSecret }}
         - name: psk

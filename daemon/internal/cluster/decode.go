@@ -124,7 +124,7 @@ func (d *decoder) build(digest uint64) *plan.Node {
 	if err != nil {
 		n.Junk = err.Error()
 	}
-	n.Offer = offer
+	n.Offer, n.Groups = offer, parseGroups(annotations[GroupsKey])
 	if n.Name == d.self {
 		n.Own = &plan.Own{
 			Annotations: annotations,

@@ -72,8 +72,10 @@ func Withdraw(self *plan.Node, prefix string) *Patch {
 	if _, ours := self.Own.Annotations[NodeAnnotation]; ours {
 		p.annotations = annotationChanges(self, nil, prefix)
 	}
-	if _, ok := self.Own.Annotations[TakeoverKey]; ok {
-		p.annotations[TakeoverKey] = nil
+	for _, key := range []string{TakeoverKey, GroupsKey} {
+		if _, ok := self.Own.Annotations[key]; ok {
+			p.annotations[key] = nil
+		}
 	}
 	if self.Own.Reason == ReasonUp {
 		p.condition = kube.Object{"type": networkUnavailable, "$patch": "delete"}

@@ -4,7 +4,9 @@ package parts
 
 import (
 	"k3snet.io/k3snet/daemon/internal/cluster/membership"
+	"k3snet.io/k3snet/daemon/internal/dataplane/bgp"
 	"k3snet.io/k3snet/daemon/internal/dataplane/firewall"
+	"k3snet.io/k3snet/daemon/internal/dataplane/multicast"
 	"k3snet.io/k3snet/daemon/internal/dataplane/node"
 	"k3snet.io/k3snet/daemon/internal/dataplane/routing"
 	"k3snet.io/k3snet/daemon/internal/dataplane/speed"
@@ -77,6 +79,8 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 		withPolicy(loop.Entry{Part: &enforcer.Surveyor, On: loop.Pods, Beside: true}),
 		withPolicy(loop.Entry{Part: enforcer, On: loop.Rules, Step: prepare, Beside: true}),
 		withPolicy(loop.Entry{Part: &enforcer.Cutter, Beside: true}),
+		loop.Feature(cfg.Multicast, status.Multicast, loop.Entry{Part: &multicast.Rules{}, On: loop.Pods | loop.Routes | loop.Rules, Beside: true}),
+		loop.Feature(cfg.Multicast, status.Multicast, loop.Entry{Part: &multicast.Copies{}, On: loop.Routes}),
 		loop.Feature(cfg.FastPath, status.FastPath, loop.Entry{Part: &speed.FastPath{}, On: loop.Host, Beside: true}),
 		loop.Feature(cfg.BigTCP, status.BigTCP, loop.Entry{Part: &speed.BigTCP{}, On: loop.Host, Beside: true}),
 
@@ -84,6 +88,8 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 		{Part: rules, On: loop.Host},
 		{Part: &probe.Part{Prober: prober, Refused: routes.Refused, Explain: rules.Explain}, On: loop.Poll},
 		{Part: &membership.Publisher{Config: cfg, Client: s.Client}, Step: plan.Publish, Always: true, Beside: true, Stays: true},
+		{Part: &multicast.Members{On: cfg.Multicast, Client: s.Client}, Beside: true},
+		loop.Feature(cfg.BGP.ASN != 0, status.BGP, loop.Entry{Part: &bgp.Speaker{Config: cfg.BGP}, Always: true}),
 		{Part: &membership.Answerer{Client: s.Client}, Always: true, Beside: true},
 		{Part: &membership.Recorder{Follower: nodes, Health: s.Health}, On: loop.Poll, Always: true, Beside: true},
 		{Part: files, On: loop.Poll, Step: plan.Open, Always: true, Beside: true},

@@ -24,6 +24,8 @@ type Node struct {
 
 	// Offer is nil until the node has published one.
 	Offer *Offer
+	// Groups are the multicast groups that its pods are in.
+	Groups []netip.Addr
 	// Listed marks an entry of the nodes file. Its Offer has only what the
 	// file can say; the rest is taken to be like this node's.
 	Listed bool

@@ -23,6 +23,8 @@ type Plan struct {
 	// Proposed is the network as it would be if the node were ours.
 	Proposed *Network
 	Gate     Gate
+	// BGP is nil while there must be no session.
+	BGP *BGP
 
 	// Withheld says why the node's podCIDR is in doubt.
 	Withheld error
@@ -81,6 +83,9 @@ func (pl *Planner) Make(f Facts) *Plan {
 		settle(f, p)
 	}
 	p.Gate = decide(f, p)
+	if p.BGP = planBGP(f, p); reflect.DeepEqual(p.BGP, f.Last.BGP) {
+		p.BGP = f.Last.BGP
+	}
 	if p.equal(f.Last) {
 		return f.Last
 	}

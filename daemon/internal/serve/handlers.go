@@ -138,7 +138,7 @@ func (s *Server) status(ctx context.Context) *status.Status {
 // first event hides that event from rate().
 var repairKinds = []string{
 	"tunnel", "route", "neighbour", "wireguard", "firewall", "forward", "sysctl", "file", "annotation",
-	"bridge", "port", "lease", "hostport", "shaping", "policy",
+	"bridge", "port", "lease", "hostport", "shaping", "policy", "multicast",
 }
 
 // measure reads all values at the time of the scrape.

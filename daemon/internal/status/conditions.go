@@ -61,6 +61,10 @@ const (
 	Interference = "Interference"
 	// NetworkPolicy: all policies are understood and enforced, if that is on.
 	NetworkPolicy = "NetworkPolicy"
+	// BGP: every session is established, and every range announced, if that is on.
+	BGP = "BGP"
+	// Multicast: the pods' groups are published and carried, if that is on.
+	Multicast = "Multicast"
 	// FastPath: the kernel runs the fast path, if that is on.
 	FastPath = "FastPath"
 	// BigTCP: uplinks and tunnels take large segments, if that is on.

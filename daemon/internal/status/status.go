@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/http"
 	"net/netip"
+	"time"
 
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/internal/pods"
@@ -28,6 +29,23 @@ type Status struct {
 	FastPath *FastPathStatus `json:"fastPath,omitempty"`
 	// Policy is set if network policy is on.
 	Policy *PolicyStatus `json:"policy,omitempty"`
+	BGP    []BGPSession  `json:"bgp,omitempty"`
+	// Groups are the multicast groups that the node has published.
+	Groups []netip.Addr `json:"groups,omitempty"`
+}
+
+// BGPSession is the node's session with one router.
+type BGPSession struct {
+	Peer        netip.Addr `json:"peer"`
+	ASN         uint32     `json:"asn"`
+	Local       netip.Addr `json:"local,omitzero"`
+	Established bool       `json:"established"`
+	Since       time.Time  `json:"since,omitzero"`
+	// Graceful is set if the router keeps the routes through a restart of the daemon.
+	Graceful  bool           `json:"graceful"`
+	Announced []netip.Prefix `json:"announced"`
+	// Reason says why the last attempt failed.
+	Reason string `json:"reason,omitempty"`
 }
 
 // FastPathStatus counts from the daemon's start.

@@ -107,6 +107,11 @@ func (f Field) In(p netip.Prefix) Exprs {
 	return f.Masked(net.CIDRMask(p.Bits(), p.Addr().BitLen())).Is(p.Masked().Addr().AsSlice()...)
 }
 
+// NotIn is the opposite of In.
+func (f Field) NotIn(p netip.Prefix) Exprs {
+	return f.Masked(net.CIDRMask(p.Bits(), p.Addr().BitLen())).IsNot(p.Masked().Addr().AsSlice()...)
+}
+
 // LinkName returns a name as InLink and OutLink hold it.
 func LinkName(name string) []byte {
 	padded := make([]byte, unix.IFNAMSIZ)
@@ -252,6 +257,11 @@ func Limit(perSecond uint64, burst uint32) Exprs {
 // Log sends the packet to whoever listens to an NFLOG group.
 func Log(group uint16, prefix string) Exprs {
 	return Exprs{&expr.Log{Key: 1<<unix.NFTA_LOG_GROUP | 1<<unix.NFTA_LOG_PREFIX, Group: group, Data: []byte(prefix)}}
+}
+
+// CopyTo sends a copy of the frame out of a link, in the family Netdev.
+func CopyTo(link int) Exprs {
+	return Exprs{&expr.Immediate{Register: first, Data: Word(uint32(link))}, &expr.Dup{RegDev: first, IsRegDevSet: true}}
 }
 
 // Reset drops a TCP packet, and answers it with a reset.

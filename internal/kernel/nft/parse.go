@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"cmp"
 	"encoding/binary"
 	"slices"
 	"time"
@@ -78,6 +79,9 @@ func parseChain(m netlink.Message) ListedChain {
 		case unix.NFTA_CHAIN_HOOK:
 			c.Base.Hook = Hook(number(attribute(value, unix.NFTA_HOOK_HOOKNUM)))
 			c.Base.Priority = int32(number(attribute(value, unix.NFTA_HOOK_PRIORITY)))
+			// Newer kernels have a list of links.
+			const devices, deviceName = 4, 1 // NFTA_HOOK_DEVS, NFTA_DEVICE_NAME
+			c.Base.Device = cmp.Or(text(attribute(value, unix.NFTA_HOOK_DEV)), text(attribute(attribute(value, devices), deviceName)))
 		case unix.NFTA_CHAIN_POLICY:
 			c.Base.Drops = number(value) == policyDrop
 		case flagsAttribute:

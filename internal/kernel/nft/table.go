@@ -27,13 +27,14 @@ const (
 	IP        Family = unix.NFPROTO_IPV4
 	IP6       Family = unix.NFPROTO_IPV6
 	Bridge    Family = unix.NFPROTO_BRIDGE
+	Netdev    Family = unix.NFPROTO_NETDEV
 )
 
 // FamilyOf returns the family that sees only f.
 func FamilyOf(f inet.Family) Family { return [2]Family{IP, IP6}[f] }
 
 func (f Family) String() string {
-	return map[Family]string{Inet: "inet", IP: "ip", IP6: "ip6", Bridge: "bridge"}[f]
+	return map[Family]string{Inet: "inet", IP: "ip", IP6: "ip6", Bridge: "bridge", Netdev: "netdev"}[f]
 }
 
 // TableID names a table.
@@ -64,6 +65,8 @@ type Base struct {
 	Type     ChainType
 	Hook     Hook
 	Priority int32
+	// Device is the link, in the family Netdev.
+	Device string
 	// Drops makes the policy drop.
 	Drops bool
 }
@@ -87,6 +90,9 @@ const (
 	Forward
 	Output
 	Postrouting
+
+	// Ingress is for the family Netdev.
+	Ingress Hook = unix.NF_NETDEV_INGRESS
 )
 
 // The priorities of iptables' tables. The lower runs first.

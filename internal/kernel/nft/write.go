@@ -76,6 +76,7 @@ func (tx *transaction) addChain(c Chain) {
 	if c.Base != (Base{}) {
 		chain.Type, chain.Policy = nftables.ChainType(c.Base.Type), new(nftables.ChainPolicyAccept)
 		chain.Hooknum, chain.Priority = new(nftables.ChainHook(c.Base.Hook)), new(nftables.ChainPriority(c.Base.Priority))
+		chain.Device = c.Base.Device
 		if c.Base.Drops {
 			chain.Policy = new(nftables.ChainPolicyDrop)
 		}

@@ -57,6 +57,16 @@ func PrintStatus(w io.Writer, s *status.Status) error {
 		text := fmt.Sprintf("%d policies; pods: %d selected, %d free, %d closed; watching %s", p.Policies, p.Selected, p.Free, p.Closed, p.Watching)
 		row("Policy", text+map[bool]string{true: "; AUDIT ONLY"}[p.Audit])
 	}
+	for _, b := range s.BGP {
+		text := cmp.Or(b.Reason, "connecting")
+		if b.Established {
+			text = "established, announces " + cmp.Or(join(b.Announced), "nothing") + map[bool]string{false: "; no graceful restart"}[b.Graceful]
+		}
+		row("BGP", fmt.Sprintf("%s, AS %d: %s", b.Peer, b.ASN, text))
+	}
+	if len(s.Groups) > 0 {
+		row("Multicast", join(s.Groups))
+	}
 	for _, c := range s.Conditions {
 		if !c.OK {
 			row("FAULT", c.String())

@@ -75,7 +75,7 @@ func (w *Monitor) topic(m kernel.Message) (t loop.Topic) {
 		t |= loop.NAT
 	}
 	podsTable := event.Table.Name == layout.HostPortTable || strings.HasPrefix(event.Table.Name, layout.DedupeTable)
-	if podsTable || others && w.portsInIPTables.Load() {
+	if podsTable || event.Table.Name == layout.MulticastTable || others && w.portsInIPTables.Load() {
 		t |= loop.Pods
 	}
 	return t

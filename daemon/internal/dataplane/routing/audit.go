@@ -20,8 +20,8 @@ type found struct {
 }
 
 // ownNeighbour leaves out what the kernel adds to a tunnel by itself, such as the
-// entries for multicast addresses.
-func ownNeighbour(n rtnl.Neighbour) bool { return n.FDB || n.Permanent }
+// entries for multicast addresses, and what the multicast part keeps.
+func ownNeighbour(n rtnl.Neighbour) bool { return (n.FDB || n.Permanent) && !n.IsFlooding() }
 
 func tunnelAt(n *plan.Network, link int) plan.Tunnel {
 	for _, t := range n.Tunnels {
