@@ -46,6 +46,8 @@ func TestPolicyEnforcement(t *testing.T) {
 	step("audit mode drops nothing", false, checkAuditDropsNothing)
 	step("the CRD comes and goes", false, checkCRDComesAndGoes)
 	step("restarts and outages change no verdict", false, checkVerdictsOutlast)
+	step("the manual's way", false, checkTheManualsWay)
+	step("faults are told", false, checkPolicyFaultsAreTold)
 	step("nothing is left", false, checkPolicyLeavesNothing)
 	step("flannel's pods", false, checkFlannelsPodsAreJudged)
 }
@@ -287,6 +289,12 @@ func checkFlannelsPodsAreJudged(_ *testing.T, s *policyScene) {
 	s.Must(err)
 	flanneld := n.StartFlannel(lab.Flannel{StandIn: true})
 	s.cast()
+	// As under KubeVirt, the veth of these shows no address.
+	for _, p := range []*lab.APIPod{s.pods[0], s.pod(n, park, "machine")} {
+		p.Sh(`ip addr flush dev eth0; ip link add br0 type bridge; ip link set eth0 master br0; ip link set br0 up
+			ip addr add %s/24 dev br0; ip addr add %s/64 dev br0 nodad; ip route replace default via %s dev br0; ip route replace default via %s dev br0`,
+			p.IP(lab.V4), p.IP(lab.V6), n.Gateway(lab.V4), n.Gateway(lab.V6))
+	}
 	s.policy(shop, "friends", friendsOnly)
 	s.Must(flanneld.Stop())
 	n.InstallPlugin(lab.Binary(s.T, "k3snet"))

@@ -16,10 +16,17 @@ import (
 	"k3snet.io/k3snet/internal/pods/bridge"
 )
 
-// Member is a pod's port on the node's bridge.
-type Member struct {
+// MemberID is a pod's port. Another plugin's pod that shows no address, as under gVisor or KubeVirt, cannot be paired with its
+// port, and is known by the container that has its lease.
+type MemberID struct {
 	Veth      string
 	Index     int
+	Container string
+}
+
+// Member is a pod on the node's bridge.
+type Member struct {
+	MemberID
 	Addresses []netip.Addr
 	// MACs has the first that the pod was seen with, and the one that it has changed to since, if any.
 	MACs []inet.MAC
@@ -67,19 +74,27 @@ func (r *Roster) Refresh(again ...string) error {
 			return err
 		}
 		next[veth] = Member{
-			Veth: veth, Index: link.Index, Addresses: rec.Addresses, MACs: []inet.MAC{cmp.Or(rec.MAC, farMAC(op.links, link))},
+			MemberID: MemberID{Veth: veth, Index: link.Index}, Addresses: rec.Addresses, MACs: []inet.MAC{cmp.Or(rec.MAC, farMAC(op.links, link))},
 			Namespace: rec.Namespace, Name: rec.Name, UID: rec.UID, Recorded: true,
 		}
 	}
 	// Another plugin's pods have no record, and ours may lose theirs.
 	for veth, m := range r.members {
-		if _, kept := next[veth]; !kept && op.links.MayExist(veth) {
+		if _, kept := next[veth]; !kept && m.mayLive(op.links) {
 			m.Recorded = false
 			next[veth] = m
 		}
 	}
 	r.members = next
 	return nil
+}
+
+func (m Member) mayLive(links *rtnl.Conn) bool {
+	if m.Veth != "" {
+		return links.MayExist(m.Veth)
+	}
+	owner, _ := nodeLeases.Owner(m.Addresses[0])
+	return owner.ContainerID == m.Container
 }
 
 func farMAC(links *rtnl.Conn, veth rtnl.Link) inet.MAC {
@@ -104,7 +119,7 @@ func (r *Roster) Survey(ctx context.Context, settings layout.PodSettings) error 
 	}
 	maps.DeleteFunc(r.members, func(veth string, m Member) bool {
 		l, listed := links[veth]
-		return listed && l.Index != m.Index || !listed && !op.links.MayExist(veth)
+		return listed && l.Index != m.Index || !listed && (m.Veth == "" || !op.links.MayExist(veth))
 	})
 	if err := r.Refresh(); err != nil {
 		return err
@@ -120,8 +135,29 @@ func (r *Roster) Survey(ctx context.Context, settings layout.PodSettings) error 
 			r.members[p.Name] = m
 		}
 	}
+	r.addUnpaired(s)
 	r.followMACs(op.links, links, taken)
 	return nil
+}
+
+// addUnpaired adds the leases that may have a pod, and have no port.
+func (r *Roster) addUnpaired(s survey) {
+	unpaired := maps.Clone(s.leases)
+	for _, p := range s.pods {
+		for _, a := range p.addresses {
+			delete(unpaired, a)
+		}
+	}
+	for _, a := range slices.SortedFunc(maps.Keys(unpaired), netip.Addr.Compare) {
+		owner := unpaired[a]
+		if !s.hasSilentPod || slices.Contains(s.dead, a) || owner.ContainerID == "" || files.Exists(recordPath(Attachment(owner).veth())) {
+			continue
+		}
+		m := r.members[owner.ContainerID]
+		m.Container, m.Addresses = owner.ContainerID, append(m.Addresses, a)
+		m.Namespace, m.Name, m.UID = cachedName(leftovers.Pod(owner.ContainerID).Cached(owner.IfName))
+		r.members[owner.ContainerID] = m
+	}
 }
 
 // followMACs lets a pod have the MAC that a chained plugin or a virtual machine has given it, unless that is or will be another's.

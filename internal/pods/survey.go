@@ -46,6 +46,9 @@ type survey struct {
 	dead []netip.Addr
 	// unsure says that some pod may have been overlooked.
 	unsure bool
+	// hasSilentPod says that another plugin's pod shows no address, and so may hold
+	// any lease: its ADD may be running, or gVisor or a VM has taken the address.
+	hasSilentPod bool
 }
 
 func (s survey) find(a Attachment) *port {
@@ -97,9 +100,6 @@ type matcher struct {
 	byOwner     map[ipam.Owner]*port
 	// orphans are the leases that no veth has been found for so far.
 	orphans map[netip.Addr]bool
-	// hasSilentPod says that another plugin's pod shows no address, and so may hold
-	// any lease: its ADD may be running, or gVisor or a VM has taken the address.
-	hasSilentPod bool
 }
 
 // matchByName gives each lease to the veth that its owner's tag or name is on. It returns all veths.

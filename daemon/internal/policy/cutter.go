@@ -38,7 +38,7 @@ func (c *Cutter) hasDone(request uint64) bool { return c.done.Load() >= request 
 
 func (c *Cutter) pending() bool { return !c.hasDone(c.asked.Load()) }
 
-// Apply serves all requests so far with one reading. While pods come and go, it takes a twentieth of the time at most.
+// Apply serves all requests so far with one reading. Then it rests for twenty times as long, up to half a minute.
 func (c *Cutter) Apply(_ context.Context, p *plan.Plan, _ bool) (o loop.Outcome) {
 	asked, start := c.asked.Load(), time.Now()
 	if c.hasDone(asked) {
@@ -51,7 +51,7 @@ func (c *Cutter) Apply(_ context.Context, p *plan.Plan, _ bool) (o loop.Outcome)
 	if !c.enforcer.cfg.NetworkPolicyAudit {
 		err = c.sweep(p.Network.PodCIDRs)
 	}
-	c.restsUntil = start.Add(min(20*time.Since(start), 10*time.Second))
+	c.restsUntil = time.Now().Add(min(20*time.Since(start), 30*time.Second))
 	o.Tried(status.NetworkPolicy, err, loop.Degraded, "Connections that have lost their permission may go on. The kernel needs nf_conntrack_netlink")
 	if err == nil {
 		c.done.Store(asked)
@@ -91,6 +91,9 @@ func (c *Cutter) sweep(podCIDRs []netip.Prefix) error {
 		}
 		e.mu.Lock()
 		defer e.mu.Unlock()
+		if e.incomplete.Load() && e.podAt(peer) == nil && e.compiler.Input().World.Endpoint(peer, nil).Unclaimed {
+			return false // it may be a friend
+		}
 		return !p.judged && e.isClosed(a) || !e.compiler.Allows(a, d, peer, to)
 	}
 	var conn nft.Conn

@@ -54,7 +54,7 @@ func (e *Enforcer) noteDrop(p nflog.Packet) {
 	e.mu.Lock()
 	in := e.compiler.Input()
 	d.client, d.server, d.podCIDRs, d.policies, d.world = e.podAt(p.Source), e.podAt(p.Destination), in.PodCIDRs, in.Policies, in.World
-	if i := slices.IndexFunc(e.ports, func(port port) bool { return port.Index == p.Link }); i >= 0 {
+	if i := slices.IndexFunc(e.ports, func(port port) bool { return port.Index == p.Link && p.Link != 0 }); i >= 0 {
 		d.sender = e.ports[i].name()
 	}
 	e.mu.Unlock()

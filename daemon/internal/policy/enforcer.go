@@ -4,7 +4,6 @@ package policy
 
 import (
 	"context"
-	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -39,22 +38,25 @@ type Enforcer struct {
 	events     loop.Events
 	due        atomic.Uint32
 
-	conn    nft.Conn
-	writer  tables.Writer
-	support *tables.Support
-	door    door
-	locals  locals
-	drops   drops
-	// lastNetwork and world are what the ranges were last taken from, and the result.
+	conn   nft.Conn
+	writer tables.Writer
+	door   door
+	locals locals
+	drops  drops
+	// support is the kernel's, as of triedAt. foundTables says that an earlier daemon's were there then.
+	support     tables.Support
+	triedAt     time.Time
+	foundTables bool
+	// lastNetwork is what the world's ranges were taken from.
 	lastNetwork *plan.Network
-	world       *verdict.World
-	// stalled is set while the lists that the policies need are not complete.
-	stalled bool
-	// compiled is set once the compiler has the cluster's policies, and written while the kernel holds all its entries.
-	compiled, written bool
-	// settled is set once the node has been as the policies want, and retired while it has none.
-	settled, retired bool
-	syncedAt         time.Time
+	// incomplete is set, since listingSince, while the lists that the policies need are.
+	incomplete   atomic.Bool
+	listingSince time.Time
+	// kernel says what the tables hold, and syncedAt when all of that was last compared.
+	kernel   holding
+	syncedAt time.Time
+	// settled is set once the node has been as the policies want.
+	settled bool
 
 	// mu guards what other goroutines read.
 	mu       sync.Mutex
@@ -62,9 +64,19 @@ type Enforcer struct {
 	compiler *compile.Compiler
 	// update is the source's last, less its Pods.
 	update spec.Update
+	world  *verdict.World
 	// ports has the bridge's pods, as of the last pass that wrote them.
 	ports []port
 }
+
+// holding is what is known of the kernel's tables.
+type holding int
+
+const (
+	unknown holding = iota
+	absent
+	asCompiled
+)
 
 // chore is something that the next pass has to look at.
 type chore uint32
@@ -103,132 +115,43 @@ func (e *Enforcer) Apply(ctx context.Context, p *plan.Plan, _ bool) (o loop.Outc
 	var err error
 	switch {
 	case !u.Listed:
-	case len(u.Policies) == 0 || e.unsupported(p.Network):
+	case len(u.Policies) == 0 || !e.supported(p.Network):
 		err = e.retire(ctx)
 	default:
 		if !slices.Equal(u.Policies, last.Policies) || !slices.Equal(u.Local, last.Local) {
 			e.order(portsChanged)
 		}
 		e.followWorld(p.Network, last, u)
+		var repaired bool
 		// The plugin may remove an element just before we do.
-		if err = e.enforce(ctx, p.Network, u, &o); err != nil {
-			err = e.enforce(ctx, p.Network, u, &o)
+		if repaired, err = e.enforce(ctx, p.Network, u); err != nil {
+			repaired, err = e.enforce(ctx, p.Network, u)
 		}
+		o.RepairedIf(repaired, "policy")
+	}
+	if e.Cutter.pending() {
+		o.Then = []loop.Part{&e.Cutter}
 	}
 	o.Waiting = !e.settled
 	e.report(u, err, &o)
 	return o
 }
 
-// unsupported asks the kernel when the first policy comes, and again only after a restart.
-func (e *Enforcer) unsupported(n *plan.Network) bool {
-	shape := tables.Shape{Bridge: n.Pods.Bridge, PodCIDRs: n.PodCIDRs, Audit: e.cfg.NetworkPolicyAudit}
-	if e.support == nil {
-		e.support = new(tables.Try(&e.conn, shape))
+// supported asks the kernel when the first policy comes, and once a minute while it lacks something. Tables that exist are
+// proof enough, and are never given up for a trial that has failed.
+func (e *Enforcer) supported(n *plan.Network) bool {
+	shape := tables.Shape{Bridge: n.Pods.Bridge, PodCIDRs: n.PodCIDRs, Audit: e.cfg.NetworkPolicyAudit, Multicast: e.cfg.Multicast}
+	if e.triedAt.IsZero() || e.support != (tables.Support{}) && time.Since(e.triedAt) >= time.Minute {
+		e.support, e.triedAt = tables.Try(&e.conn, shape), time.Now()
+		if e.foundTables, _ = e.conn.Exists(fence.Verdicts); e.foundTables {
+			e.support.Verdicts = nil
+		}
 	}
 	shape.Silent = e.support.Log != nil
-	if shape.Bridge != e.writer.Bridge || !slices.Equal(shape.PodCIDRs, e.writer.PodCIDRs) {
-		e.writer, e.written = tables.Writer{Conn: &e.conn, Shape: shape, NoFrames: e.support.Frames != nil}, false
+	if w := (tables.Writer{Conn: &e.conn, Shape: shape, NoFrames: e.support.Frames != nil}); !w.Equal(e.writer) {
+		e.writer, e.kernel = w, unknown
 	}
-	return e.support.Verdicts != nil
-}
-
-// enforce is one pass. Its order is half of the agreement with the plugin: see fence.Admit.
-func (e *Enforcer) enforce(ctx context.Context, n *plan.Network, u spec.Update, o *loop.Outcome) (err error) {
-	e.retired = false
-	if !u.Have.Local {
-		e.source.Want(spec.Scope{Local: true})
-		e.stalled = true
-		return nil
-	}
-	knocked := e.door.take()
-	due := chore(e.due.Swap(0))
-	if due&eventsLost != 0 && time.Since(e.syncedAt) < time.Minute {
-		due &^= eventsLost
-		e.order(eventsLost)
-	}
-	wasWritten := e.written
-	defer func() {
-		if err != nil {
-			e.written = false
-		}
-	}()
-	if due&(tampered|eventsLost) != 0 {
-		e.written = false
-	}
-	if e.written && due&surveyDue != 0 {
-		if e.written, err = e.writer.Intact(); err != nil {
-			return err
-		}
-	}
-
-	var have fence.Content
-	var notice fence.Notice
-	local := due != 0 || len(knocked) > 0 || e.stalled || !e.written
-	if local {
-		notice = noticeOf(u, e.cfg.NetworkPolicyRouters)
-		if err := e.announce(notice); err != nil {
-			return err
-		}
-		if have, err = e.writer.ReadShared(); err != nil {
-			return err
-		}
-		if err := e.locals.read(ctx, n.Pods, knocked, due&surveyDue != 0 || !e.written); err != nil {
-			return err
-		}
-	}
-
-	e.mu.Lock()
-	var ports []port
-	if local {
-		ports = e.identify(u.Local, notice)
-		need, taken := e.compiler.Set(inputOf(n, u, e.world, ports), u.Have)
-		e.source.Want(need)
-		e.stalled, e.compiled = !taken, e.compiled || taken
-	}
-	if !e.compiled {
-		e.mu.Unlock()
-		return nil
-	}
-	added, removed, narrowed := e.compiler.Changes()
-	want := fence.Content{}
-	if local {
-		want = e.sharedContent(ports, notice, have)
-	}
-	if !e.written {
-		maps.Copy(want, tables.Encode(e.compiler.Entries))
-	}
-	e.mu.Unlock()
-
-	if e.written {
-		change := tables.Change{Added: tables.Encode(slices.Values(added)), Removed: tables.Encode(slices.Values(removed))}
-		if local {
-			change.Compare(have, want)
-		}
-		err = e.writer.Write(change)
-	} else {
-		var changed bool
-		changed, err = e.writer.Sync(have, want)
-		o.RepairedIf(changed && wasWritten && len(added)+len(removed) == 0, "policy")
-		e.syncedAt, narrowed = time.Now(), true
-	}
-	if err != nil {
-		return err
-	}
-	e.written, e.settled = true, true
-	if local {
-		e.mu.Lock()
-		e.ports = ports
-		e.mu.Unlock()
-		e.door.answer(func(veth string) bool { return !e.stalled && !e.locals.awaits(ports, veth) })
-	}
-	if narrowed || closesAny(have, want) {
-		e.Cutter.request()
-	}
-	if e.Cutter.pending() {
-		o.Then = []loop.Part{&e.Cutter}
-	}
-	return nil
+	return e.support.Verdicts == nil
 }
 
 // announce tells the plugin that there are policies, and begins to listen to it and to the log.
@@ -251,12 +174,14 @@ func (e *Enforcer) announce(notice fence.Notice) error {
 
 // retire leaves the node as if policy were off.
 func (e *Enforcer) retire(ctx context.Context) error {
-	if e.retired {
+	if e.kernel == absent {
 		return nil
 	}
 	e.Stop()
 	_, err := loop.Remove(ctx, e)
-	e.retired, e.settled = err == nil, true
+	if e.settled, e.foundTables = true, false; err == nil {
+		e.kernel = absent
+	}
 	return err
 }
 
@@ -273,10 +198,11 @@ func (e *Enforcer) Stop() {
 	if e.source != nil {
 		e.source.Want(spec.Scope{})
 	}
-	e.compiler.Set(compile.Input{World: &verdict.World{}}, spec.Scope{Local: true})
+	e.compiler.Set(compile.Input{World: &verdict.World{}}, spec.Scope{}, true)
 	e.compiler.Changes()
 	e.ports, e.locals, e.world, e.lastNetwork = nil, locals{}, nil, nil
-	e.stalled, e.compiled, e.written, e.settled, e.retired = false, false, false, false, false
+	e.kernel, e.settled, e.listingSince, e.foundTables = unknown, false, time.Time{}, e.kernel == asCompiled
+	e.incomplete.Store(false)
 }
 
 // Owned lists the tables before the notice, which tells the plugin to keep them right.

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"net/netip"
@@ -10,6 +11,7 @@ import (
 
 	"k3snet.io/k3snet/daemon/internal/policy/spec"
 	"k3snet.io/k3snet/daemon/internal/policy/tables"
+	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/kernel/nft"
 	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/internal/pods"
@@ -34,14 +36,14 @@ func (p port) name() string {
 	case p.Name != "":
 		return p.Namespace + "/" + p.Name
 	}
-	return p.Veth
+	return cmp.Or(p.Veth, p.Container)
 }
 
 // locals follows the bridge's pods.
 type locals struct {
 	roster pods.Roster
-	// seen is by link index. It remembers the Pod, which leaves the API before its containers have to stop.
-	seen map[int]*sighting
+	// seen remembers the Pod, which leaves the API before its containers have to stop.
+	seen map[pods.MemberID]*sighting
 	// departed has the addresses whose pod has gone, with the cut that they wait for.
 	departed map[netip.Addr]uint64
 }
@@ -68,7 +70,7 @@ func (l *locals) awaits(ports []port, veth string) bool {
 	if i < 0 || !ports[i].closed() {
 		return false
 	}
-	s := l.seen[ports[i].Index]
+	s := l.seen[ports[i].MemberID]
 	return ports[i].pod != nil || s.asked && (!s.answered.Load() || s.answer.Load() != nil)
 }
 
@@ -83,11 +85,11 @@ func (e *Enforcer) identify(listed []*spec.LocalPod, notice fence.Notice) (ports
 			}
 		}
 	}
-	seen, taken := map[int]*sighting{}, map[netip.Addr]bool{}
+	seen, taken := map[pods.MemberID]*sighting{}, map[netip.Addr]bool{}
 	for _, m := range slices.Backward(e.locals.roster.Members()) {
 		// An older port with the same address is about to go.
 		m.Addresses = slices.DeleteFunc(slices.Clone(m.Addresses), func(a netip.Addr) bool { return taken[a] })
-		s := e.locals.seen[m.Index]
+		s := e.locals.seen[m.MemberID]
 		if s == nil {
 			s = &sighting{since: time.Now()}
 		}
@@ -107,7 +109,7 @@ func (e *Enforcer) identify(listed []*spec.LocalPod, notice fence.Notice) (ports
 			s.asked = true
 			go e.ask(s, m)
 		}
-		seen[m.Index], ports = s, append(ports, port{Member: m, pod: s.pod, since: s.since})
+		seen[m.MemberID], ports = s, append(ports, port{Member: m, pod: s.pod, since: s.since})
 	}
 	e.locals.seen = seen
 	return ports
@@ -144,7 +146,13 @@ func (e *Enforcer) sharedContent(ports []port, notice fence.Notice, have fence.C
 			}
 		}
 		router := known && slices.Contains(notice.Routers, namespace)
-		fence.Port{Veth: p.Veth, MACs: p.MACs, Addresses: p.Addresses, Free: p.free, Router: router}.AddTo(want)
+		fenced := fence.Port{Veth: p.Veth, MACs: p.MACs, Addresses: p.Addresses, Free: p.free, Router: router}
+		if !p.free {
+			// The rules judge only the node's present ranges, so a pod from before a renumbering must not speak.
+			outdated := func(a netip.Addr) bool { return !inet.Contains(e.writer.PodCIDRs, a) }
+			fenced.Addresses = slices.DeleteFunc(slices.Clone(p.Addresses), outdated)
+		}
+		fenced.AddTo(want)
 	}
 	e.keepDeparted(have, want, live)
 	return want

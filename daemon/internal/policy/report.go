@@ -46,10 +46,15 @@ func (e *Enforcer) report(u spec.Update, failure error, o *loop.Outcome) {
 		check.Severity, check.Quiet = loop.UnreadyIf(!e.settled), check.Err == nil
 		add(u.Err, "The last policies stay in force, and changes are missed. Check the API server")
 	}
-	if len(u.Policies) > 0 && e.support != nil {
+	if len(u.Policies) > 0 && u.Listed {
 		e.reportLimits(add)
 		add(notUnderstood(u.Policies), "What is not understood opens nothing. Rewrite that part of the policy")
 		again, closed := e.closedPods()
+		if waited := time.Since(e.listingSince); e.incomplete.Load() && waited < closedTooLong {
+			again = max(listGrace-waited, listGrace/4)
+		} else if e.incomplete.Load() {
+			add(errors.New("the Pods that the policies need have not been listed yet"), "Until then they are taken for strangers. Check the API server")
+		}
 		o.Again = again
 		add(closed, "A pod that a policy could select stays closed until the API has its Pod, bound to this node")
 	}

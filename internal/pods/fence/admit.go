@@ -100,9 +100,14 @@ func forget(conn *nft.Conn, addresses []netip.Addr) error {
 	if !known {
 		return nil
 	}
-	return conntrack.Delete(conn, conntrack.Filter{}, func(f conntrack.Flow) bool {
+	err := conntrack.Delete(conn, conntrack.Filter{}, func(f conntrack.Flow) bool {
 		return slices.Contains(addresses, f.Original.Source.Addr()) || slices.Contains(addresses, f.Reply.Source.Addr())
 	})
+	// That is a kernel without nf_conntrack_netlink, which the daemon reports. It must not stop every pod.
+	if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EOPNOTSUPP) {
+		return nil
+	}
+	return err
 }
 
 // Admission is an ADD's wait for the daemon. The zero Admission has none.

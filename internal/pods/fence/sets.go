@@ -48,6 +48,7 @@ func (c Content) Add(set string, e nft.Element) { c[set] = append(c[set], e) }
 // Port is a pod's port, and how it is treated.
 type Port struct {
 	// Veth is a name and no index, so that a rule set that someone has saved still loads when the pod has gone.
+	// It is empty if it is not known.
 	Veth      string
 	MACs      []inet.MAC
 	Addresses []netip.Addr
@@ -62,10 +63,10 @@ func (p Port) AddTo(c Content) {
 		for _, a := range p.Addresses {
 			c.Add(Free[inet.FamilyOf(a)], nft.Element{Key: string(a.AsSlice())})
 		}
-	} else {
+	} else if p.Veth != "" {
 		c.Add(Selected, nft.Element{Key: string(name)})
 	}
-	if p.Router {
+	if p.Router || p.Veth == "" {
 		return
 	}
 	c.Add(Guarded, nft.Element{Key: string(name)})

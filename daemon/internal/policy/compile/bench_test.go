@@ -39,7 +39,7 @@ func BenchmarkChange(b *testing.B) {
 			}
 		}
 		take := func() {
-			c.Set(in, everything)
+			c.Set(in, everything, false)
 			c.Changes()
 		}
 		take()

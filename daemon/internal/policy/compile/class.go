@@ -122,10 +122,11 @@ type profile struct {
 }
 
 // match tests some groups, or all if the namespace has changed, and drops those that are no longer of interest.
-func (c *Compiler) match(pod *spec.Identity, p *profile, added []group) {
+func (c *Compiler) match(pod *spec.Identity, p *profile, added []group) (changed bool) {
 	namespace, known := c.in.World.Namespaces[pod.Namespace]
 	if known != p.known || !maps.Equal(namespace, p.namespace) {
 		*p, added = profile{namespace: namespace, known: known, users: p.users}, c.selectors
+		changed = true
 	}
 	before := len(p.groups)
 	p.groups = slices.DeleteFunc(p.groups, func(key digest) bool { _, kept := c.interest.groups[key]; return !kept })
@@ -135,9 +136,7 @@ func (c *Compiler) match(pod *spec.Identity, p *profile, added []group) {
 			p.groups = append(p.groups, g.key)
 		}
 	}
-	if kept != before || kept != len(p.groups) {
-		p.class = nil
-	}
+	return changed || kept != before || kept != len(p.groups)
 }
 
 func (c *Compiler) profileOf(pod *spec.Identity) *profile {

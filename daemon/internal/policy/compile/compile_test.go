@@ -155,7 +155,7 @@ func (s *story) step() {
 		return
 	}
 	s.in = in
-	s.c.Set(in, everything)
+	s.c.Set(in, everything, false)
 }
 
 func (s *story) write(t *testing.T) (narrowed bool) {
@@ -238,7 +238,7 @@ func TestTheMapsSayWhatThePoliciesDo(t *testing.T) {
 	for seed := range uint64(60) {
 		s := &story{dice: dice{rand.New(rand.NewPCG(seed, 0))}, c: New(), maps: map[Entry]uint32{}}
 		s.in = Input{World: s.world(), PodCIDRs: ownCIDRs, Local: map[netip.Addr]*spec.LocalPod{}}
-		s.c.Set(s.in, everything)
+		s.c.Set(s.in, everything, false)
 		var wereAllowed []trial
 		for step := range 40 {
 			for range 1 + s.IntN(3) {
@@ -278,13 +278,13 @@ func TestTheMapsSayWhatThePoliciesDo(t *testing.T) {
 
 // checkRestart holds the story's maps against those of a compiler that has seen only its end.
 func (s *story) checkRestart(t *testing.T, seed uint64) {
-	s.c.Set(s.in, everything)
+	s.c.Set(s.in, everything, false)
 	s.write(t)
 	fresh := &story{c: New(), maps: map[Entry]uint32{}}
 	for _, pod := range s.pods {
 		fresh.c.ChangePods([]spec.PodChange{{New: pod}})
 	}
-	fresh.c.Set(s.in, everything)
+	fresh.c.Set(s.in, everything, false)
 	fresh.write(t)
 	if !maps.Equal(s.maps, fresh.maps) || len(s.maps) != len(slices.Collect(s.c.Entries)) {
 		t.Fatalf("seed %d: a restart would change the maps: %d entries, then %d", seed, len(s.maps), len(fresh.maps))
@@ -322,7 +322,9 @@ func TestOnlyWhatIsNeededIsWatched(t *testing.T) {
 			{Subject: spec.Pods{Namespace: "n0"}, Rules: [2][]spec.Rule{{{Peers: selected("any")}}}},
 		}}
 		c.want.Local = true
-		need, taken := New().Set(in, spec.Scope{Local: true})
+		compiler := New()
+		need := compiler.Set(in, spec.Scope{Local: true}, false)
+		taken := compiler.Input().Policies != nil
 		if diff := cmp.Diff(c.want, need); diff != "" || taken != (spec.Scope{Local: true}).Covers(c.want) {
 			t.Errorf("%s: taken %t; %s", name, taken, diff)
 		}
@@ -336,7 +338,7 @@ func TestARemotePodCostsOneEntry(t *testing.T) {
 		World: &verdict.World{Namespaces: map[string]spec.Labels{"": {}}}, PodCIDRs: ownCIDRs,
 		Local:    map[netip.Addr]*spec.LocalPod{locals[0]: {Pod: spec.Pod{Identity: &spec.Identity{}}}},
 		Policies: []*spec.Policy{{Tier: spec.Namespaced, Isolates: [2]bool{true}, Rules: [2][]spec.Rule{{{Peers: friends, AllPorts: true}}}}},
-	}, everything)
+	}, everything, false)
 	add := func(a netip.Addr, label string) *spec.Pod {
 		pod := &spec.Pod{Identity: &spec.Identity{Labels: spec.Labels{label: ""}}, Addrs: []netip.Addr{a}}
 		c.ChangePods([]spec.PodChange{{New: pod}})

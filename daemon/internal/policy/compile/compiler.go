@@ -64,16 +64,13 @@ func New() *Compiler {
 	}
 }
 
-// Set returns what must be watched for the input, and takes it up only if all of that has been listed.
-func (c *Compiler) Set(in Input, have spec.Scope) (need spec.Scope, taken bool) {
-	if !have.Local {
-		return spec.Scope{Local: true}, false
-	}
+// Set returns what must be watched for the input. It takes the input up if all of that has been listed, or if told to anyway.
+func (c *Compiler) Set(in Input, have spec.Scope, anyway bool) (need spec.Scope) {
 	subjectOf, subjects := c.subjectsOf(in)
 	interest := interestOf(subjects)
 	need = interest.scope(in.World.Namespaces)
-	if !have.Covers(need) {
-		return need, false
+	if !anyway && !have.Covers(need) {
+		return need
 	}
 
 	last, lastInterest, lastSubjects := c.in, c.interest, c.subjectOf
@@ -94,7 +91,7 @@ func (c *Compiler) Set(in Input, have spec.Scope) (need spec.Scope, taken bool) 
 			c.narrowed = true
 		}
 	}
-	return need, true
+	return need
 }
 
 // reclassify follows a change in what tells peers apart.
@@ -121,9 +118,12 @@ func (c *Compiler) reclassify(lastInterest interest, last Input) {
 	}
 	sameNames := maps.Equal(c.interest.names, lastInterest.names)
 	for pod, p := range c.profiles {
-		if c.match(pod, p, added); !sameNames {
-			p.class = nil
+		if c.match(pod, p, added) || !sameNames {
+			p.class, changed = nil, true
 		}
+	}
+	if !changed {
+		return
 	}
 	for a, p := range c.peers {
 		c.classify(a, p, false)

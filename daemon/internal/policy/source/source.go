@@ -99,12 +99,15 @@ func (s *Source) fit(ctx context.Context) (waiting bool) {
 
 func (s *Source) adjust(ctx context.Context, r *round) {
 	const namespacesPath = "/api/v1/namespaces"
-	namespaces := watch.Resource{Kind: "Namespaces", Path: namespacesPath, Sample: watch.Named(namespacesPath, "default")}
+	namespaces := watch.Resource{Kind: "Namespaces", Path: namespacesPath, Sample: watch.Named(namespacesPath, "default"), Latest: true}
+	// From a cache that lags, a restart would bring old labels back into force.
+	local := podsOn(s.node)
+	local.Latest = true
 	nodes := watch.Resource{Kind: "Nodes", Path: kube.NodesPath, Sample: watch.Named(kube.NodesPath, s.node)}
 	if keep(ctx, s, r, &s.namespaces, s.want.Local, namespaces, decodeNamespace) {
 		s.taken.Namespaces = nil
 	}
-	if keep(ctx, s, r, &s.local, s.want.Local, podsOn(s.node), s.identities.decodeLocal) {
+	if keep(ctx, s, r, &s.local, s.want.Local, local, s.identities.decodeLocal) {
 		s.taken.Local = nil
 	}
 	if keep(ctx, s, r, &s.nodes, s.want.Nodes, nodes, decodeNode) {

@@ -100,15 +100,27 @@ func (s Shape) scopeChains() []nft.Chain {
 		forward.Rules = append(forward.Rules, rule(isIP[f], nft.Destination(f).In(p), goTo("shared")))
 	}
 	six := isIP[inet.IPv6]
-	shared := nft.Chain{Name: "shared", Rules: []nft.Rule{
-		rule(nft.NotInSet(fence.Selected, nft.InLink), nft.NotInSet(fence.Selected, nft.OutLink), accept),
+	selected := nft.Chain{Name: "shared-with-selected", Rules: []nft.Rule{
 		rule(six, isICMPv6(neighbourSolicit), accept),
 		rule(six, isICMPv6(neighbourAdvert), accept),
 		rule(isIP[inet.IPv4], nft.Protocol.Is(unix.IPPROTO_IGMP), s.quietly()),
 	}}
 	for _, kind := range listenerReports {
-		shared.Rules = append(shared.Rules, rule(six, isICMPv6(kind), s.quietly()))
+		selected.Rules = append(selected.Rules, rule(six, isICMPv6(kind), s.quietly()))
 	}
-	shared.Rules = append(shared.Rules, rule(goTo(string(LinkScope))))
-	return []nft.Chain{forward, shared}
+	selected.Rules = append(selected.Rules, rule(goTo(string(LinkScope))))
+	from, to := nft.InSet(fence.Selected, nft.InLink), nft.InSet(fence.Selected, nft.OutLink)
+	shared := nft.Chain{Name: "shared", Rules: []nft.Rule{rule(from, goTo(selected.Name)), rule(to, goTo(selected.Name))}}
+	chains := []nft.Chain{forward, shared, selected}
+	if !s.Multicast {
+		return chains
+	}
+	// Between nodes a group's frames pass the bridge's own port.
+	input := nft.Chain{Name: "input", Base: nft.Base{Type: nft.Filter, Hook: nft.Input, Priority: bridgeFilterPriority}}
+	output := nft.Chain{Name: "output", Base: nft.Base{Type: nft.Filter, Hook: nft.Output, Priority: bridgeFilterPriority}}
+	for _, f := range inet.Families {
+		group := slices.Concat(isIP[f], nft.Destination(f).In(inet.Multicast[f]))
+		input.Rules, output.Rules = append(input.Rules, rule(group, from, goTo(selected.Name))), append(output.Rules, rule(group, to, goTo(selected.Name)))
+	}
+	return append(chains, input, output)
 }

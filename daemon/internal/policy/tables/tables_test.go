@@ -37,7 +37,7 @@ func example() (*compile.Compiler, fence.Content) {
 	c.Set(compile.Input{
 		Policies: []*spec.Policy{policy}, World: &verdict.World{Namespaces: map[string]spec.Labels{"a": {}}}, PodCIDRs: podCIDRs,
 		Local: map[netip.Addr]*spec.LocalPod{own4: pod, own6: pod},
-	}, spec.Scope{Local: true, AllPods: true})
+	}, spec.Scope{Local: true, AllPods: true}, false)
 	c.Changes()
 	want := Encode(c.Entries)
 	for _, a := range []netip.Addr{own4, own6} {
@@ -62,7 +62,7 @@ func TestTheKernelGivesTheTablesBack(t *testing.T) {
 	var conn nft.Conn
 	defer conn.Close()
 	_, want := example()
-	for _, shape := range []Shape{{Audit: true}, {Silent: true}, {}} {
+	for _, shape := range []Shape{{Audit: true}, {Silent: true}, {Multicast: true}, {}} {
 		shape.Bridge, shape.PodCIDRs = "cni0", podCIDRs
 		if support := Try(&conn, shape); support != (Support{}) {
 			t.Fatal(support)

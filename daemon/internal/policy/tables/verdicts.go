@@ -23,6 +23,8 @@ type Shape struct {
 	PodCIDRs []netip.Prefix
 	// Audit counts and logs what would be dropped, and lets it pass.
 	Audit bool
+	// Multicast says that groups come from other nodes, and go there.
+	Multicast bool
 	// Silent is for a kernel that cannot log.
 	Silent bool
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -34,6 +35,11 @@ type Writer struct {
 	Shape
 	// NoFrames is for a kernel without the bridge family.
 	NoFrames bool
+}
+
+// Equal reports whether both write the same rules.
+func (w Writer) Equal(other Writer) bool {
+	return w.NoFrames == other.NoFrames && reflect.DeepEqual(w.Shape, other.Shape)
 }
 
 func (w Writer) tables() []nft.Table {
