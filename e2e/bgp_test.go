@@ -90,6 +90,21 @@ func TestBGP(t *testing.T) {
 				t.Errorf("the node listens:\n%s", sockets)
 			}
 
+			t.Log("what no Service takes does not go back to the router")
+			unserved := netip.MustParseAddr("10.43.0.99")
+			var captures []*lab.Capture
+			for _, n := range l.Nodes {
+				captures = append(captures, n.Capture("eth0"))
+			}
+			l.Must(l.Outside.Unreachable(unserved))
+			seen := 0
+			for _, c := range captures {
+				seen += len(c.Stop().Containing(string(unserved.AsSlice())))
+			}
+			if seen == 0 || seen > 20 {
+				t.Errorf("the nodes have seen %d packets for it", seen)
+			}
+
 			t.Log("a restart loses no packet")
 			pingers := []*lab.Pinger{master.Pod().StartPinger(worker.Pod().IP(lab.V4)), master.Pod().StartPinger(worker.Pod().IP(lab.V6))}
 			for _, stop := range []func(){worker.StopDaemon, worker.KillDaemon} {
@@ -121,7 +136,7 @@ func TestBGP(t *testing.T) {
 			l.Eventually("the sessions are back", func() error { return sessionsUp(victim) })
 
 			t.Log("a dead node's range is withdrawn")
-			victim.RestartDaemon(slices.Concat(right, []string{"--bgp-hold-time=3s", "--bgp-restart-time=3s"})...)
+			victim.RestartDaemon(slices.Concat(right, []string{"--bgp-hold-time=3s", "--bgp-restart-time=1h"})...)
 			l.Eventually("the sessions are back", func() error { return sessionsUp(victim) })
 			victim.NFT("table inet dead { chain out { type filter hook output priority 0; policy drop; }; }")
 			waitAnnounced(victim, false)

@@ -11,6 +11,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"k3snet.io/k3snet/e2e/internal/lab"
 )
@@ -153,6 +154,14 @@ func TestMulticast(t *testing.T) {
 		allHear()
 	}
 
+	t.Log("a querier on the bridge takes nothing away")
+	n1.Sh("ip link set cni0 type bridge mcast_query_response_interval 1; ip link set cni0 type bridge mcast_querier 1")
+	l.Consistently(200*time.Millisecond, "n2's member hears", func() error {
+		waitHeard(sender.Host, testGroups[0], members[0][1])
+		return nil
+	})
+	n1.Sh("ip link set cni0 type bridge mcast_querier 0")
+
 	t.Log("a restart asks the pods again")
 	n2.KillDaemon()
 	n2.Sh("ip link set cni0 type bridge mcast_snooping 0; ip link set cni0 down; ip link set cni0 up")
@@ -197,6 +206,9 @@ func TestMulticast(t *testing.T) {
 			}
 			return n.Kernel().Matching(state).Equal(nil)
 		})
+	}
+	if bridge := n1.Sh("ip -d link show cni0"); !strings.Contains(bridge, "mcast_router 1") {
+		t.Errorf("the bridge is not as it was: %s", bridge)
 	}
 }
 

@@ -46,10 +46,10 @@ func Help() string {
 
 // common are the options that help describes; it only names the others.
 var common = []string{
-	"mode", "backend", "clusterCIDRs", "bridge", "hairpinMode", "mtu", "fastPath",
-	"node.name", "node.kubeconfig", "node.nodesFile", "node.interfaces", "node.interfaceRegexps", "node.interfaceCanReach",
+	"mode", "backend", "clusterCIDRs", "mtu", "fastPath",
+	"node.name", "node.kubeconfig", "node.nodesFile", "node.interfaces",
 	"node.publicIP", "node.podCIDRs", "node.takeover",
-	"masquerade.nonMasqueradeCIDRs", "firewall.mode", "networkPolicy", "cni.binDir", "cni.confDir", "verbosity",
+	"masquerade.nonMasqueradeCIDRs", "firewall.mode", "networkPolicy", "verbosity",
 }
 
 func (o option) mark() string {

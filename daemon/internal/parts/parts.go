@@ -79,7 +79,7 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 		withPolicy(loop.Entry{Part: &enforcer.Surveyor, On: loop.Pods, Beside: true}),
 		withPolicy(loop.Entry{Part: enforcer, On: loop.Rules, Step: prepare, Beside: true}),
 		withPolicy(loop.Entry{Part: &enforcer.Cutter, Beside: true}),
-		loop.Feature(cfg.Multicast, status.Multicast, loop.Entry{Part: &multicast.Rules{}, On: loop.Pods | loop.Routes | loop.Rules, Beside: true}),
+		loop.Feature(cfg.Multicast, status.Multicast, loop.Entry{Part: &multicast.Rules{Bridge: cfg.Bridge}, On: loop.Pods | loop.Routes | loop.Rules, Beside: true}),
 		loop.Feature(cfg.Multicast, status.Multicast, loop.Entry{Part: &multicast.Copies{}, On: loop.Routes}),
 		loop.Feature(cfg.FastPath, status.FastPath, loop.Entry{Part: &speed.FastPath{}, On: loop.Host, Beside: true}),
 		loop.Feature(cfg.BigTCP, status.BigTCP, loop.Entry{Part: &speed.BigTCP{}, On: loop.Host, Beside: true}),

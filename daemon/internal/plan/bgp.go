@@ -25,7 +25,17 @@ type BGP struct {
 // Router is the other end of a session. A link-local address has its link as its zone.
 type Router struct {
 	Address netip.Addr
-	ASN     uint32
+	// Peer is the setting that it comes from.
+	Peer config.BGPPeer
+}
+
+func (b *BGP) routerFor(peer config.BGPPeer) Router {
+	for i := 0; b != nil && i < len(b.Routers); i++ {
+		if b.Routers[i].Peer == peer {
+			return b.Routers[i]
+		}
+	}
+	return Router{}
 }
 
 // planBGP returns nil while there must be no session. One that began too early would make the routers drop what they have
@@ -58,12 +68,14 @@ func planBGP(f Facts, p *Plan) *BGP {
 		if peer.Nodes.IsValid() && !slices.ContainsFunc(f.Host.Links, inRack) {
 			continue
 		}
-		address := f.Host.router(peer)
-		switch {
-		case !address.IsValid():
+		router := Router{f.Host.router(peer), peer}
+		if !router.Address.IsValid() {
 			b.Problem = fmt.Errorf("the peer %s needs a default route with a gateway, and the node has none", peer)
-		case !slices.ContainsFunc(b.Routers, func(r Router) bool { return r.Address == address }):
-			b.Routers = append(b.Routers, Router{address, peer.ASN})
+			// A DHCP client takes the route away for a moment, and that must not withdraw the ranges.
+			router = f.Last.BGP.routerFor(peer)
+		}
+		if router.Address.IsValid() && !slices.ContainsFunc(b.Routers, func(r Router) bool { return r.Address == router.Address }) {
+			b.Routers = append(b.Routers, router)
 		}
 	}
 	if len(b.Routers) == 0 && b.Problem == nil {

@@ -3,6 +3,7 @@ package plan
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"testing"
 
 	"k3snet.io/k3snet/pkg/config"
@@ -63,8 +64,9 @@ func TestEachNodeFindsItsRouters(t *testing.T) {
 		{Address: addr("0.0.0.0"), ASN: 2}, {Address: addr("::"), ASN: 3},
 		{Address: addr("192.168.1.2"), ASN: 4, Nodes: prefixes("192.168.1.0/24")[0]}, {Address: addr("192.168.2.2"), ASN: 5, Nodes: prefixes("192.168.2.0/24")[0]},
 	}
-	b := Make(s.Facts).BGP
-	if got := fmt.Sprint(b.Routers, b.Problem); got != "[{192.168.1.1 2} {fe80::1%eth0 3} {192.168.1.2 4}] <nil>" {
+	first := Make(s.Facts)
+	b := first.BGP
+	if got := fmt.Sprint(b.Routers, b.Problem); got != "[{192.168.1.1 gateway=2} {fe80::1%eth0 gateway6=3} {192.168.1.2 192.168.1.2=4@192.168.1.0/24}] <nil>" {
 		t.Errorf("the routers are %s", got)
 	}
 	if got := fmt.Sprint(b.NextHops(addr("fe80::5%eth0"))); got != "[192.168.1.5 2001:db8::5]" {
@@ -73,5 +75,8 @@ func TestEachNodeFindsItsRouters(t *testing.T) {
 	s.Host = &Host{Links: s.Host.Links}
 	if b := Make(s.Facts).BGP; len(b.Routers) != 1 || b.Problem == nil {
 		t.Errorf("with no default route: %v, %v", b.Routers, b.Problem)
+	}
+	if s.Last = first; !slices.Equal(Make(s.Facts).BGP.Routers, b.Routers) {
+		t.Error("a default route that goes takes its sessions along")
 	}
 }

@@ -43,6 +43,8 @@ type Link struct {
 	Ethernet, Loopback bool
 	// FromBridge marks a bridge's notification about a port, which has no Kind.
 	FromBridge bool
+	// TakesGroups is set on a bridge that hands all multicast to the node, whoever has joined.
+	TakesGroups bool
 
 	Sizes Sizes
 	// MaxTSO is the largest GSO size that the driver can take.
@@ -152,7 +154,7 @@ func (l *Link) parseInfo(info []byte) {
 		case kind == unix.IFLA_INFO_DATA && l.Kind == "vxlan":
 			l.VXLAN = parseVXLAN(v)
 		case kind == unix.IFLA_INFO_DATA && l.Kind == "bridge":
-			l.Bridge = parseBridge(v)
+			l.Bridge, l.TakesGroups = parseBridge(v), takesGroups(v)
 		case kind == unix.IFLA_INFO_SLAVE_DATA && masterKind == "bridge":
 			l.Port = parsePort(v)
 		}

@@ -84,3 +84,21 @@ func (c *Conn) SetFlooding(n Neighbour, present bool) error {
 func Snooping() Setting {
 	return setting(linkInfo("bridge", boolAttribute(unix.IFLA_BR_MCAST_SNOOPING, true)))
 }
+
+// From linux/if_bridge.h: MDB_RTR_TYPE_TEMP_QUERY, which is the default, and MDB_RTR_TYPE_PERM.
+const routerIfQuerying, routerAlways = 1, 2
+
+// TakeGroups sets Link.TakesGroups.
+func TakeGroups(always bool) Setting {
+	mode := map[bool]byte{false: routerIfQuerying, true: routerAlways}[always]
+	return setting(linkInfo("bridge", attribute(unix.IFLA_BR_MCAST_ROUTER, []byte{mode})))
+}
+
+func takesGroups(bridge []byte) bool {
+	for kind, v := range kernel.Attributes(bridge, 0) {
+		if kind == unix.IFLA_BR_MCAST_ROUTER {
+			return len(v) == 1 && v[0] == routerAlways
+		}
+	}
+	return false
+}

@@ -143,7 +143,7 @@ func (a *Answerer) Apply(ctx context.Context, p *plan.Plan, _ bool) (o loop.Outc
 	}
 	values := map[string]string{cluster.TakeoverKey: answer.Text}
 	if answer.Withdrawn {
-		values[cluster.NodeAnnotation] = ""
+		values[cluster.NodeAnnotation], values[cluster.GroupsKey] = "", ""
 	}
 	if patch := cluster.Annotate(p.Self, values); patch != nil {
 		if _, err := a.pacer.send(ctx, a.Client, patch, afterAnswer, &o); err != nil && ctx.Err() == nil {

@@ -97,7 +97,7 @@ func (s *Speaker) list() (list []status.BGPSession) {
 	for _, router := range slices.SortedFunc(maps.Keys(s.sessions), func(a, b plan.Router) int { return a.Address.Compare(b.Address) }) {
 		state := s.sessions[router].get()
 		out := status.BGPSession{
-			Peer: router.Address, ASN: router.ASN, Local: state.local, Established: state.established, Since: state.since,
+			Peer: router.Address, ASN: router.Peer.ASN, Local: state.local, Established: state.established, Since: state.since,
 			Graceful: state.graceful && s.Config.RestartTime > 0, Announced: append([]netip.Prefix{}, state.announced...),
 		}
 		if state.failure != nil {

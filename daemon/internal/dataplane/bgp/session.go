@@ -199,8 +199,8 @@ func (c *connection) accept(theirs *bgp.BGPOpen, id netip.Addr) error {
 	switch {
 	case err != nil:
 		return err
-	case asn != c.router.ASN:
-		return wrongASN(asn, c.router.ASN)
+	case asn != c.router.Peer.ASN:
+		return wrongASN(asn, c.router.Peer.ASN)
 	}
 	return c.send(bgp.NewBGPKeepAliveMessage())
 }
@@ -265,7 +265,7 @@ func (c *connection) tell(again bool) error {
 			return errNewFamily
 		}
 		if want[r] = hops[f]; again || c.sent[r] != hops[f] {
-			messages = append(messages, announcement(c.cfg, c.router.ASN == c.cfg.ASN, c.terms, r, hops[f], c.local.WithZone("")))
+			messages = append(messages, announcement(c.cfg, c.router.Peer.ASN == c.cfg.ASN, c.terms, r, hops[f], c.local.WithZone("")))
 		}
 	}
 	for r := range c.sent {

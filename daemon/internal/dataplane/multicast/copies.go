@@ -12,13 +12,14 @@ import (
 	"k3snet.io/k3snet/daemon/internal/loop"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/status"
+	"k3snet.io/k3snet/internal/flannel"
 	"k3snet.io/k3snet/internal/kernel"
-	"k3snet.io/k3snet/internal/kernel/nft"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
 )
 
-// Copies keeps the tunnels' entries for multicast MACs.
+// Copies keeps the tunnels' entries for multicast MACs. Rules lists them as owned.
 type Copies struct {
+	loop.OwnsNothing
 	last *plan.Network
 
 	mu sync.Mutex
@@ -119,29 +120,20 @@ func present(links *rtnl.Conn, n *plan.Network) (have []rtnl.Neighbour, _ error)
 	return have, nil
 }
 
-// Owned lists the entries while Rules' table exists. It comes after that, and so is asked first; and a node that has never
-// had multicast is spared reading its tunnels.
-func (*Copies) Owned(context.Context) ([]kernel.Item, error) {
-	var conn nft.Conn
-	defer conn.Close()
-	if exists, err := conn.Exists(relayTable); !exists {
-		return nil, err
-	}
-	remove := func(links *rtnl.Conn) (struct{}, error) {
-		tunnels, err := links.Links("vxlan")
-		for _, t := range tunnels {
-			if !plan.IsTunnel(t.Name) && !plan.IsTunnel(t.Alias) {
-				continue
-			}
-			all, listErr := links.FDB(t.Index)
-			for _, e := range slices.DeleteFunc(all, func(e rtnl.Neighbour) bool { return !e.IsFlooding() }) {
-				err = errors.Join(err, links.SetFlooding(e, false))
-			}
-			err = errors.Join(err, listErr)
+// removeCopies takes the entries off our tunnels, also off one that a rollback has given flannel's name.
+func removeCopies(links *rtnl.Conn) error {
+	tunnels, err := links.Links("vxlan")
+	for _, t := range tunnels {
+		if !plan.IsTunnel(t.Name) && !flannel.IsDevice(t.Name) {
+			continue
 		}
-		return struct{}{}, err
+		all, listErr := links.FDB(t.Index)
+		for _, e := range slices.DeleteFunc(all, func(e rtnl.Neighbour) bool { return !e.IsFlooding() }) {
+			err = errors.Join(err, links.SetFlooding(e, false))
+		}
+		err = errors.Join(err, listErr)
 	}
-	return []kernel.Item{{Remove: func() error { _, err := withLinks(remove); return err }}}, nil
+	return err
 }
 
 // Stop forgets what was written.

@@ -50,6 +50,7 @@ type Members struct {
 	// leaves has the groups to publish: with the time when they go, or zero while they have a member.
 	leaves  map[netip.Addr]time.Time
 	fault   error
+	failed  bool
 	patches *rate.Limiter
 	// sent is the last patch's text, and the Node that it was for.
 	sent   string
@@ -77,29 +78,28 @@ func (m *Members) Watch(ctx context.Context, e loop.Events) error {
 
 // Apply publishes a join at once, as long as the allowance lasts.
 func (m *Members) Apply(ctx context.Context, p *plan.Plan, audit bool) (o loop.Outcome) {
-	if m.Client == nil || p.Self == nil {
-		return o
-	}
 	if m.On && audit {
 		o.Again = m.read(p)
+	}
+	if m.Client == nil || p.Self == nil {
+		return o
 	}
 	text := cluster.FormatGroups(slices.SortedFunc(maps.Keys(m.leaves), netip.Addr.Compare))
 	var err error
 	if patch := cluster.Annotate(p.Self, map[string]string{cluster.GroupsKey: text}); patch != nil && (text != m.sent || p.Self != m.sentTo) {
 		if !m.patches.Allow() {
-			o.Again = time.Second
-		} else if err = patch.Send(ctx, m.Client); err == nil {
+			return loop.Outcome{Again: time.Second}
+		}
+		if err = patch.Send(ctx, m.Client); err == nil {
 			m.sent, m.sentTo = text, p.Self
 		} else {
 			err, o.Again = fmt.Errorf("publishing the pods' groups: %w", err), patchEvery
 		}
-		if o.Again == time.Second {
-			return o // the last word on the condition stands
-		}
 	}
-	if m.On || err != nil {
+	if m.On || m.failed || err != nil {
 		o.Found(status.Multicast, errors.Join(err, m.fault), loop.Degraded, "A group that is not published is heard only from pods of the same node")
 	}
+	m.failed = err != nil
 	return o
 }
 
@@ -114,7 +114,7 @@ func (m *Members) read(p *plan.Plan) (again time.Duration) {
 	if m.leaves == nil {
 		// What an earlier daemon published stands until the pods have had time to answer.
 		m.leaves = map[netip.Addr]time.Time{}
-		for _, group := range p.Self.Groups {
+		for _, group := range p.Network.Self.Groups {
 			m.leaves[group] = time.Time{}
 		}
 	}
@@ -165,7 +165,7 @@ func (m *Members) choose(members []rtnl.Membership, now time.Time) (err error) {
 	members = slices.DeleteFunc(members, func(e rtnl.Membership) bool { return !inet.IsClusterGroup(e.Group) })
 	joined, count := map[netip.Addr]bool{}, map[int]int{}
 	for _, e := range members {
-		if _, published := m.leaves[e.Group]; published {
+		if _, published := m.leaves[e.Group]; published && count[e.Port] < perPod {
 			joined[e.Group] = true
 			count[e.Port]++
 		}
@@ -183,7 +183,7 @@ func (m *Members) choose(members []rtnl.Membership, now time.Time) (err error) {
 	for _, e := range members {
 		switch {
 		case joined[e.Group]:
-		case count[e.Port] >= perPod || len(m.leaves) >= plan.MaxGroups:
+		case count[e.Port] >= perPod || len(m.leaves) >= plan.MaxGroups && !m.evict():
 			err = fmt.Errorf("pods have joined more groups than the limit of %d each and %d in all", perPod, plan.MaxGroups)
 		default:
 			joined[e.Group], m.leaves[e.Group] = true, time.Time{}
@@ -191,6 +191,17 @@ func (m *Members) choose(members []rtnl.Membership, now time.Time) (err error) {
 		}
 	}
 	return err
+}
+
+// evict makes room by dropping a group that only lingers.
+func (m *Members) evict() bool {
+	for group, at := range m.leaves {
+		if !at.IsZero() {
+			delete(m.leaves, group)
+			return true
+		}
+	}
+	return false
 }
 
 // Stop forgets the groups.

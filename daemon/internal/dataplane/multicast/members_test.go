@@ -48,6 +48,8 @@ func TestWhatIsPublished(t *testing.T) {
 		t.Errorf("the annotation has %d bytes, which peers cut off", size)
 	}
 	expect("those that have just left", plan.MaxGroups, false, joins(2, 2))
+	expect("a newcomer takes their place", plan.MaxGroups, false, joins(2, 3))
+	expect("and leaves", plan.MaxGroups, false, joins(2, 2))
 	now = now.Add(linger)
 	expect("later", 2, false, joins(2, 2))
 }

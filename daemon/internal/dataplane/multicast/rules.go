@@ -24,8 +24,10 @@ var (
 	wholeTable = nft.TableID{Family: nft.Bridge, Name: layout.MulticastTable}
 )
 
-// Rules keeps the two tables.
+// Rules keeps the two tables, and what they need of the bridge.
 type Rules struct {
+	Bridge string
+
 	conn    nft.Conn
 	tunnels []plan.Device
 	bridge  int
@@ -76,7 +78,7 @@ func (r *Rules) Apply(_ context.Context, p *plan.Plan, audit bool) (o loop.Outco
 	if !audit && slices.Equal(tunnels, r.tunnels) {
 		return o
 	}
-	bridge, err := withLinks(func(links *rtnl.Conn) (rtnl.Link, error) { return links.LinkByName(p.Network.Pods.Bridge) })
+	bridge, err := withLinks(func(links *rtnl.Conn) (rtnl.Link, error) { return r.passGroupsUp(links, true) })
 	if rtnl.IsGone(err) {
 		return loop.Outcome{Retry: true} // its own part makes it, or says why not
 	}
@@ -93,6 +95,15 @@ func (r *Rules) Apply(_ context.Context, p *plan.Plan, audit bool) (o loop.Outco
 	}
 	o.Tried(status.Multicast, err, loop.Degraded, "Groups stay on their node. The kernel needs NF_TABLES_NETDEV, NF_TABLES_BRIDGE and NFT_DUP_NETDEV")
 	return o
+}
+
+// passGroupsUp has the bridge hand every group to the node, also once it has heard some pod's queries.
+func (r *Rules) passGroupsUp(links *rtnl.Conn, always bool) (rtnl.Link, error) {
+	bridge, err := links.LinkByName(r.Bridge)
+	if err != nil || bridge.TakesGroups == always {
+		return bridge, err
+	}
+	return bridge, links.SetLink(bridge, rtnl.TakeGroups(always))
 }
 
 const repairKind = "multicast"
@@ -112,11 +123,25 @@ func (r *Rules) Stop() {
 	r.bridge, r.tunnels = 0, nil
 }
 
-// Owned lists the tables.
-func (*Rules) Owned(context.Context) ([]kernel.Item, error) {
+// Owned lists the tables. They are the mark of all else, so a node that has never had multicast is spared reading its tunnels.
+func (r *Rules) Owned(context.Context) ([]kernel.Item, error) {
 	var conn nft.Conn
 	defer conn.Close()
 	relay, relayErr := conn.Owned(relayTable)
 	whole, wholeErr := conn.Owned(wholeTable)
-	return append(relay, whole...), errors.Join(relayErr, wholeErr)
+	items := append(relay, whole...)
+	rest := kernel.Item{Remove: func() error {
+		_, err := withLinks(func(links *rtnl.Conn) (rtnl.Link, error) {
+			bridge, err := r.passGroupsUp(links, false)
+			if rtnl.IsGone(err) {
+				err = nil
+			}
+			return bridge, errors.Join(err, removeCopies(links))
+		})
+		return err
+	}}
+	if len(items) > 0 {
+		items = slices.Insert(items, 0, rest)
+	}
+	return items, errors.Join(relayErr, wholeErr)
 }

@@ -90,6 +90,7 @@ func Build(s Subject) *Ruleset {
 	stage(s.VXLAN, b.confineVXLAN)
 	stage(pods, b.guardCleartext)
 	stage(pods, b.passAnswered)
+	stage(pods, b.dropUnserved)
 	stage(pods, b.forwardLocal)
 	stage(pods, b.forwardOthers)
 	stage(pods, b.accept)

@@ -1,6 +1,9 @@
 package ruleset
 
-import "k3snet.io/k3snet/pkg/config"
+import (
+	"k3snet.io/k3snet/internal/inet"
+	"k3snet.io/k3snet/pkg/config"
+)
 
 // accept goes by the pod network's own links wherever it can. That needs no mark,
 // which the host's rules might mistake for one of theirs.
@@ -31,7 +34,16 @@ func (b *builder) accept() {
 
 // acceptsRouted reports whether any host may open a connection to a pod's address.
 func (b *builder) acceptsRouted() bool {
-	return b.Config.Firewall.AcceptRouted || b.Config.Backend == config.BackendExternal
+	return b.Config.Firewall.AcceptRouted || b.Config.Backend == config.BackendExternal || b.Config.BGP.ASN != 0
+}
+
+// dropUnserved ends what no Service has taken. The router would send it back, to a node that announces the range.
+func (b *builder) dropUnserved() {
+	for _, r := range b.Config.BGP.ServiceCIDRs {
+		if inet.FamilyOf(r.Addr()) == b.family {
+			b.add(Forward, Rule{Why: "no Service has this address and port", To: r, Action: Drop})
+		}
+	}
 }
 
 // passAnswered leaves the rest of the chain to a connection's first packets. While
