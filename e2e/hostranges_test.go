@@ -102,3 +102,16 @@ func TestEgressAddressOfANextHopGroup(t *testing.T) {
 	}
 	wantNoFinding(n)
 }
+
+// The uplink has more room than the pods, who leave some for a tunnel.
+func TestDatagramJustAboveThePodsMTUTakesADirectRoute(t *testing.T) {
+	eachBackend(t, []backendCase{caseDirect, caseAuto}, []lab.Stack{lab.Dual}, func(t *testing.T, b backendCase, stack lab.Stack) {
+		l := lab.New(t, lab.Options{Nodes: 2, Stack: stack, Args: b.flags})
+		n1, n2 := l.Nodes[0], l.Nodes[1]
+		l.Eventually("both go direct", bothRouteBy(n1, n2, byUplink))
+		l.WaitMesh()
+		for _, f := range l.Families() {
+			l.Eventually("the datagram arrives", func() error { return n1.Pod().Datagram(n2.Pod().IP(f), n1.Pod().MTU()-30) })
+		}
+	})
+}

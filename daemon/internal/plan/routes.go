@@ -79,6 +79,10 @@ func (n *Network) Routes(h Hop) (routes []Route) {
 	case Direct:
 		rt.Link, rt.Gateway, linkMTU = h.Link, h.Gateway, n.Uplink.Links[inet.FamilyOf(h.Endpoint)].MTU
 	}
+	if h.Path == Direct && h.CIDR.Addr().Is6() {
+		// The bridge puts a pod's fragments together, and the peer may not cut IPv6 up again to fit its own pods.
+		h.MTU = min(h.MTU, n.Pods.MTU)
+	}
 	if h.MTU < linkMTU {
 		rt.MTU = h.MTU
 	}

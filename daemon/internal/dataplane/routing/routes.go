@@ -101,7 +101,7 @@ func (r *Routes) follow(n *plan.Network) {
 	}
 	r.alone.Store(false)
 	gone, come := plan.Changes(last, n), plan.Changes(last, n)
-	if last == nil || !slices.Equal(last.Tunnels, n.Tunnels) {
+	if last == nil || !slices.Equal(last.Tunnels, n.Tunnels) || last.Pods.MTU != n.Pods.MTU {
 		gone, come = plan.Changes(last, nil), plan.Changes(nil, n)
 	}
 	// All that has gone comes first, since an entry may pass from one peer to another.
