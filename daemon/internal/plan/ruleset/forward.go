@@ -29,6 +29,11 @@ func (b *builder) accept() {
 			add(Rule{Why: "replies and Services", Out: name, Connection: Expected})
 		}
 	}
+	for _, c := range b.rs.clusterCIDRs {
+		if b.Config.Firewall.AcceptRouted && inet.FamilyOf(c.Addr()) == b.family {
+			add(Rule{Why: "the network routes to pods", To: c})
+		}
+	}
 	add(Rule{Why: "pod traffic with no tunnel", Connection: Marked})
 }
 

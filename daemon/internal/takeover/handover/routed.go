@@ -22,6 +22,9 @@ func (r hostRules) routedIn(n *plan.Network) error {
 	if fw := r.cfg.Firewall; !fw.AcceptForward || fw.AcceptRouted || r.cfg.Backend == config.BackendExternal {
 		return nil
 	}
+	if !slices.ContainsFunc(r.packets, r.opensByFlannel) {
+		return nil // and conntrack, which may be large, is not read
+	}
 	for _, flow := range r.strangersFlows(n) {
 		from, to := flow.Original.Source.Addr(), flow.Original.Destination
 		p := rulewalk.Packet{
@@ -31,14 +34,29 @@ func (r hostRules) routedIn(n *plan.Network) error {
 		if p.In == nil || p.Out == nil || p.In.Name == "lo" || p.Out.Name == "lo" {
 			continue
 		}
-		for _, t := range r.tables {
-			if drops := t.Without(flannel.ForwardChain).Follow(p); len(drops) > 0 && len(t.Follow(p)) == 0 {
-				return fmt.Errorf("%s connections that are routed to pods, such as from %s to %s, which flannel accepts: "+
-					"set firewall.acceptRouted: true (--accept-routed)", drops[0], from, to)
-			}
+		if drop, found := r.butForFlannel(p); found {
+			return fmt.Errorf("%s connections that are routed to pods, such as from %s to %s, which flannel accepts: "+
+				"set firewall.acceptRouted: true (--accept-routed)", drop, from, to)
 		}
 	}
 	return nil
+}
+
+// butForFlannel returns where p would be dropped if flannel did not accept it.
+func (r hostRules) butForFlannel(p rulewalk.Packet) (_ rulewalk.Drop, found bool) {
+	for _, t := range r.tables {
+		if drops := t.Without(flannel.ForwardChain).Follow(p); len(drops) > 0 && len(t.Follow(p)) == 0 {
+			return drops[0], true
+		}
+	}
+	return rulewalk.Drop{}, false
+}
+
+// opensByFlannel reports whether a connection the other way round from p needs flannel's accept.
+func (r hostRules) opensByFlannel(p rulewalk.Packet) bool {
+	p.In, p.Out, p.Src, p.Dst = p.Out, p.In, p.Dst, p.Src
+	_, found := r.butForFlannel(p)
+	return found
 }
 
 // strangersFlows returns an answered flow to a pod's own address, for each of some hosts outside the cluster.
