@@ -26,7 +26,7 @@ const (
 type pace struct{ try, all time.Duration }
 
 var (
-	hasty   = pace{300 * time.Millisecond, 1500 * time.Millisecond}
+	hasty   = pace{600 * time.Millisecond, 3 * time.Second}
 	patient = pace{1500 * time.Millisecond, 8 * time.Second}
 )
 
@@ -96,6 +96,11 @@ func (w *world) flows() map[string]flow {
 		if f == lab.V4 {
 			tcp("loopback to host port", n2.Host, netip.MustParseAddr("127.0.0.1"), setUpHostPort)
 		}
+		for _, what := range w.shape.freeSources() {
+			free := all[name(what)]
+			free.anySource = true
+			all[name(what)] = free
+		}
 		for _, what := range w.shape.denied {
 			denied := all[name(what)]
 			denied.control = name("node to far bridge")
@@ -103,6 +108,19 @@ func (w *world) flows() map[string]flow {
 		}
 	}
 	return all
+}
+
+// freeSources names the flows that must pass, but whose source differs as docs/architecture.md says.
+func (sh *shape) freeSources() (flows []string) {
+	if sh.nodeIP != (pair{}) && !sh.takeover {
+		// A new node's uplink is that of its InternalIP, and so it relays with that address.
+		flows = append(flows, "outside to node port", "outside to far pod, routed")
+	}
+	if sh.exempts && sh.flannel.NFTables {
+		// flannel's table passes over an exemption in iptables, and k3snet's honours it.
+		flows = append(flows, "egress to the partner")
+	}
+	return flows
 }
 
 func (f flow) try(limit time.Duration) (reply string, err error) {

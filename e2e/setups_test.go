@@ -6,6 +6,7 @@ import (
 	"maps"
 	"math/rand/v2"
 	"os"
+	"path"
 	"slices"
 	"strconv"
 	"strings"
@@ -34,6 +35,10 @@ func generateSetUp(seed int) (s setUp) {
 		// With these flannel could not start, and there would be nothing to compare.
 		s = s.without("mtu:576").without("mtu:1280").without("sysctl:no-ipv6-on-new-links")
 	}
+	if slices.Contains(s, "pods:network-holds-nodes") {
+		// There flannel's Network also says whom not to masquerade, which k3snet must be told too.
+		s = s.without("k3snet:no-cluster-cidr")
+	}
 	return s
 }
 
@@ -50,15 +55,18 @@ func needSetUps(t *testing.T) {
 func TestGeneratedSetUps(t *testing.T) {
 	t.Parallel()
 	needSetUps(t)
+	given := os.Getenv("K3SNET_SETUP")
 	try := func(t *testing.T, s setUp) {
 		s, v := judge(t, s)
-		t.Logf("%s: %s", s, v)
+		t.Logf("%s [%s]: %s", path.Base(t.Name()), s, v)
 		if len(v.losses) > 0 {
-			s, v = shrink(t, s, v)
+			if given != "" {
+				s, v = shrink(t, s, v)
+			}
 			t.Errorf("k3snet does worse than flannel with K3SNET_SETUP=%q:\n%s", s, strings.Join(v.losses, "\n"))
 		}
 	}
-	if given := os.Getenv("K3SNET_SETUP"); given != "" {
+	if given != "" {
 		for text := range strings.SplitSeq(given, ",") {
 			t.Run("given", func(t *testing.T) { t.Parallel(); try(t, strings.Fields(text)) })
 		}
@@ -114,7 +122,7 @@ func shrink(t *testing.T, s setUp, v verdict) (setUp, verdict) {
 		if slices.Contains(slices.Collect(maps.Values(advice)), name) {
 			continue
 		}
-		if smaller := compare(t, s.without(name), hasty); len(smaller.losses) > 0 {
+		if smaller := compare(t, s.without(name), patient); len(smaller.losses) > 0 {
 			s, v = s.without(name), smaller
 		}
 	}

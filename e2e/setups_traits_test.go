@@ -29,6 +29,9 @@ func onRouter(script string) func(*shape) {
 func hostRules(script string) func(*shape) {
 	return func(s *shape) { s.rules = append(s.rules, script) }
 }
+func exemption(script string) func(*shape) {
+	return together(hostRules(script), func(s *shape) { s.exempts = true })
+}
 func bothFlags(flags ...string) func(*shape) {
 	return func(s *shape) { s.flags = append(s.flags, flags...) }
 }
@@ -226,8 +229,8 @@ var traitGroups = []struct {
 			$iptables -A OUTPUT -p udp -j DROP`)},
 	}},
 	{"nat", 40, []trait{
-		{"partner-exempt", hostRules("$iptables -t nat -I POSTROUTING -s $NET -d $PARTNER -j ACCEPT")},
-		{"partner-exempt-last", hostRules("$iptables -t nat -A POSTROUTING -s $NET -d $PARTNER -j RETURN")},
+		{"partner-exempt", exemption("$iptables -t nat -I POSTROUTING -s $NET -d $PARTNER -j ACCEPT")},
+		{"partner-exempt-last", exemption("$iptables -t nat -A POSTROUTING -s $NET -d $PARTNER -j RETURN")},
 		{"partner-snat", together(onHost(addSpare), hostRules("$iptables -t nat -I POSTROUTING -d $PARTNER -j SNAT --to-source $SPARE"))},
 		{"partner-snat-early-in-nftables",
 			together(onHost(addSpare), nftChain("out", "nat hook postrouting priority 90", "$IP daddr $PARTNER snat to $SPARE"))},

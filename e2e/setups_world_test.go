@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"net/netip"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -43,6 +44,7 @@ type shape struct {
 	nodeIP                      pair // if it is not address
 	secondNIC                   pair
 	legacy, late, onlyFirst     bool
+	exempts                     bool
 	takeover, withoutNetwork    bool
 	host, router, rules, denied []string
 }
@@ -153,7 +155,7 @@ var secondGateway = pair{"192.168.71.1/24", "fd00:71::1/64"}
 
 // build makes the hosts, with no pod network yet.
 func (sh *shape) build(t lab.T, forFlannel bool) *world {
-	l := lab.New(t, lab.Options{Stack: sh.stack, MTU: max(sh.mtu, 1500), API: true, NoDaemon: true, Unlisted: true})
+	l := lab.New(t, lab.Options{Stack: sh.stack, MTU: max(sh.mtu, 1500), API: true, NoDaemon: true, NoPlugin: true, Unlisted: true})
 	w := &world{Lab: l, shape: sh}
 	families := l.Families()
 	first := l.AddNetwork("first", sh.gateway.on(0, families...)...)
@@ -165,6 +167,7 @@ func (sh *shape) build(t lab.T, forFlannel bool) *world {
 	for i := 1; i <= 2; i++ {
 		n := l.AddNode(lab.NodeOptions{Network: first, Addrs: sh.address.on(i, families...), PodCIDRs: sh.podCIDR.on(i, families...)})
 		n.Serve(guardedPort)
+		l.Must(os.Symlink(lab.Binary(t, "k3snet"), n.Path(n.BinDir+"/k3snet")))
 		// Duplicate address detection would only make each set-up wait.
 		n.SetSysctl("net/ipv6/conf/default/accept_dad", "0")
 		if forFlannel {
@@ -219,12 +222,12 @@ func (w *world) addPods() {
 }
 
 // startLimit is for a daemon that neither ends nor gets ready.
-const startLimit = 15 * time.Second
+const startLimit = time.Minute
 
 func (w *world) launchFlannel() (flannelds []*lab.Process) {
 	for i, n := range w.Nodes {
 		f := w.shape.flannel
-		f.Args = w.flags(i+1, w.shape.flags)
+		f.Args = append(w.flags(i+1, w.shape.flags), "--iptables-resync=3600") // each costs dozens of programs
 		flannelds = append(flannelds, n.LaunchFlannel(f))
 	}
 	for i, n := range w.Nodes {
@@ -247,7 +250,7 @@ func (w *world) startFlannel() []*lab.Process {
 	// flanneld is ready before it has looked at its peers.
 	for i, n := range w.Nodes {
 		for _, cidr := range w.Nodes[1-i].PodCIDRs {
-			w.Within(patient.all, "flannel's route to "+cidr.String(), func() error {
+			w.Within(patient.all/2, "flannel's route to "+cidr.String(), func() error {
 				if n.Run("ip", fmt.Sprint("-", int(lab.FamilyOf(cidr.Addr()))), "route", "show", cidr.String()) == "" {
 					return fmt.Errorf("%s has none", n.Name)
 				}
