@@ -22,6 +22,7 @@ func TestHugeInputIsRefusedInLittleMemory(t *testing.T) {
 	}{
 		{nodes, "nodes: [" + repeat("a,", 1<<20) + "]", "limit of 500000 keys and values"},
 		{nodes, "nodes:\n- {" + repeat("a,", 400_000) + "}", "limit of 100000 keys and values"},
+		{nodes, "nodes:\n" + repeat("- a\n", 499_000), "found a single value"},
 		{nodes, repeat("#", 16<<20+1), "limit of 16 MiB"},
 		{config, aliases + repeat(", *a", 150_000) + "]", "limit of 100000 keys and values"},
 		{config, aliases + repeat(", *a", 90_000) + "]", "aliases stand for more than the limit"},
@@ -32,9 +33,9 @@ func TestHugeInputIsRefusedInLittleMemory(t *testing.T) {
 		{plugin, `{"cniVersion": "1.0.0", ` + repeat(`"ipam":{},`, 100_000) + `"last": 1}`, "unsupported key"},
 	} {
 		n.WriteFile(input, c.text)
-		// The cap on CPU time only ends a run that has gone wrong.
+		// 300 MiB, and 3 s of CPU: six times what the worst of these takes.
 		got, _ := n.Exec(lab.Cmd{
-			Args: append([]string{"sh", "-c", `ulimit -d 307200; ulimit -t 20; exec "$@" <` + input, "sh"}, c.args...),
+			Args: append([]string{"sh", "-c", `ulimit -d 307200; ulimit -t 3; exec "$@" <` + input, "sh"}, c.args...),
 			Env:  []string{"CNI_COMMAND=ADD", "CNI_CONTAINERID=c", "CNI_IFNAME=eth0", "CNI_NETNS=/run/netns/none", "GOMAXPROCS=2"},
 		})
 		if out := got.Stdout + got.Stderr; got.Code == 0 || !strings.Contains(out, c.want) {

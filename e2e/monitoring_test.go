@@ -57,6 +57,9 @@ func TestMonitoringIsDocumented(t *testing.T) {
 	}
 	metrics, err := n.Get("http://127.0.0.1:9477/metrics")
 	l.Must(err)
+	if !strings.Contains(metrics, `k3snet_repairs_total{kind="shaping"} 0`) {
+		t.Error("a kind of repair that has not happened is not exported as 0")
+	}
 	alerts, page := read("conf/alerts.yaml"), read("docs/monitoring.md")
 	each(`(k3snet_\w+)`, alerts, "# TYPE ", " ", metrics, "the daemon")
 	each(`(\b(?:state|kind)="[a-z-]+")`, alerts, "", "", metrics, "the daemon")
