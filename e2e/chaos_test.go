@@ -110,6 +110,9 @@ func newChaos(t *testing.T, seed uint64, fast, policy bool) *chaos {
 	}
 	l.StartDaemons()
 	c.node.WaitReach(c.peer.Pod().IP(lab.V4), c.peer.Pod().IP(lab.V6))
+	if fast {
+		c.node.WaitLog("passed its self-check") // by then the devices have their qdiscs
+	}
 	c.clean = c.node.Kernel()
 	if policy {
 		c.policy.enforce(c.peer)

@@ -95,7 +95,7 @@ func TestChartGrantsOnlyWhatAFeatureNeeds(t *testing.T) {
 	}{
 		{values: "config.mode=custom"},
 		{values: `conflist=\{\}`},
-		{values: "config.fastPath=true", more: []string{"k3snet SYS_ADMIN"}},
+		{values: "config.fastPath=true", more: []string{"k3snet BPF", "k3snet PERFMON"}},
 		{values: "dacOverride=true", more: []string{"k3snet DAC_OVERRIDE"}},
 		{values: "k3sDataDir=/data/k3s/", more: []string{"/data/k3s/agent/etc/cni/net.d"}},
 		{values: wireguard, more: []string{"/dev/net/tun"}},

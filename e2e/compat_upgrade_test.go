@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"k3snet.io/k3snet/e2e/internal/lab"
 )
 
@@ -48,6 +50,7 @@ func (c versionCase) install(l *lab.Lab, version *lab.Release) {
 		n.InstallPlugin(version.Binary(l.T, "k3snet"))
 		if c.fastPath {
 			n.EnableFastPath()
+			n.Caps = append(n.Caps, unix.CAP_SYS_ADMIN) // as the first release's chart does
 		}
 	}
 	l.StartDaemons()

@@ -33,7 +33,7 @@ func TestClusterFastPath(t *testing.T) {
 			if proxy != "iptables" {
 				return
 			}
-			// This mode drops invalid packets, and the new daemon has no SYS_ADMIN.
+			// This mode drops invalid packets, and the new daemon has no right to BPF.
 			c.Install()
 			for _, n := range c.Nodes {
 				wantConntrackSettings(n, "0 0")

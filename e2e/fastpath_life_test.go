@@ -26,18 +26,11 @@ func wantConntrackSettings(n *lab.Node, want string) {
 	})
 }
 
-func wantNoClsact(n *lab.Node) {
-	n.Lab.T.Helper()
-	if qdiscs := n.Run("tc", "qdisc"); strings.Contains(qdiscs, "clsact") {
-		n.Lab.T.Errorf("%s keeps a clsact qdisc:\n%s", n.Name, qdiscs)
-	}
-}
-
 func TestFastPathRestartAndRemoval(t *testing.T) {
 	t.Parallel()
 	l, a, b := fastLab(t, lab.Options{})
 	n1, n2 := l.Nodes[0], l.Nodes[1]
-	wantConntrackSettings(n1, "1 1")
+	wantConntrackSettings(n1, "0 0")
 	fastService(n1, 80, b)
 	conn, flow := fastConnect(a, fastServices[lab.V4], 80), newUDPFlow(a, fastServices[lab.V4], 80)
 
@@ -62,34 +55,22 @@ func TestFastPathRestartAndRemoval(t *testing.T) {
 		t.Errorf("datagram %d was lost: %v", flow.sent, err)
 	}
 
-	// After this, conntrack has missed more than a window of the connection.
+	// After each of these, conntrack has missed more than a window of the connection.
 	l.Must(conn.Echo(4 << 20))
 	n1.KillDaemon()
-	n1.Args, n1.Caps = nil, []int{unix.CAP_NET_ADMIN, unix.CAP_NET_RAW}
-	n1.StartDaemon()
-	wantConntrackSettings(n1, "0 0")
-	wantNoClsact(n1)
-	l.Must(conn.Echo(1 << 20))
-
-	// What was on before stays on.
-	n1.SetSysctl(beLiberal, "1")
-	n1.EnableFastPath()
-	n1.RestartDaemon()
-	wantConntrackSettings(n1, "1 1")
-	for n, want := range map[*lab.Node]string{n1: "1 0", n2: "0 0"} {
-		n.KillDaemon()
-		_, err := n.Command("uninstall", "--force", l.SourceFlag())
-		l.Must(err)
-		wantConntrackSettings(n, want)
-		wantNoClsact(n)
-	}
+	n1.StartWithoutFastPath()
+	l.Must(conn.Echo(4 << 20))
+	n2.KillDaemon()
+	_, err := n2.Command("uninstall", "--force", l.SourceFlag())
+	l.Must(err)
+	n2.WaitNoFastPath()
 }
 
 func TestFastPathRefusedCostsOnlySpeed(t *testing.T) {
 	t.Parallel()
-	l := lab.New(t, lab.Options{Nodes: 2, Args: []string{"--fast-path"}}) // without SYS_ADMIN
+	l := lab.New(t, lab.Options{Nodes: 2, Args: []string{"--fast-path"}}) // with no right to BPF
 	l.CheckTraffic()
-	wantFastPathStatus(l.Nodes[0], "SYS_ADMIN")
+	wantFastPathStatus(l.Nodes[0], "BPF and PERFMON, or SYS_ADMIN")
 	l.Must(l.Nodes[0].Ready())
 	wantConntrackSettings(l.Nodes[0], "0 0")
 }
@@ -105,27 +86,38 @@ func wantFastPathStatus(n *lab.Node, text string) {
 	})
 }
 
+func conntrackTimeout(n *lab.Node, conn *lab.Conn) (seconds uint32) {
+	n.Must(func() error {
+		flows, err := netlink.ConntrackTableList(netlink.ConntrackTable, unix.AF_INET)
+		if i := slices.IndexFunc(flows, func(f *netlink.ConntrackFlow) bool { return int(f.Forward.SrcPort) == conn.SourcePort }); i >= 0 {
+			seconds = flows[i].TimeOut
+		}
+		return err
+	})
+	return seconds
+}
+
+// wantLongTimeout waits for the last ACK, which may be delayed.
+func wantLongTimeout(n *lab.Node, conn *lab.Conn) {
+	n.Lab.T.Helper()
+	n.Lab.Eventually("conntrack keeps the idle connection", func() error {
+		if left := conntrackTimeout(n, conn); left < 3600 {
+			return fmt.Errorf("it would forget it in %d s", left)
+		}
+		return nil
+	})
+}
+
 func TestFastPathKeepsConntrackRight(t *testing.T) {
 	t.Parallel()
 	l, a, b := fastLab(t, lab.Options{})
 	n1 := l.Nodes[0]
 	conn := fastConnect(a, b.IP(lab.V4), lab.Port)
-	timeout := func() (seconds uint32) {
-		n1.Must(func() error {
-			flows, err := netlink.ConntrackTableList(netlink.ConntrackTable, unix.AF_INET)
-			if i := slices.IndexFunc(flows, func(f *netlink.ConntrackFlow) bool { return int(f.Forward.SrcPort) == conn.SourcePort }); i >= 0 {
-				seconds = flows[i].TimeOut
-			}
-			return err
-		})
-		return seconds
-	}
+	timeout := func() uint32 { return conntrackTimeout(n1, conn) }
 	fastCarries(n1, 80, fastTrips(func() error { return conn.Echo(100) }), fastPackets("vxlan"))
 	// The larger packet goes through conntrack, and its ACK does not.
 	l.Must(conn.Echo(1000))
-	if left := timeout(); left < 3600 {
-		t.Errorf("conntrack would forget the idle connection in %d s", left)
-	}
+	wantLongTimeout(n1, conn)
 	l.Must(errors.Join(conn.Echo(4<<20), conn.Conn.(*net.TCPConn).SetLinger(0), conn.Close()))
 	l.Eventually("the RST ends the connection at both ends", func() error {
 		if left, open := timeout(), b.Run("ss", "-Htn", "state", "established"); left > 10 || open != "" {
@@ -153,13 +145,12 @@ func TestFastPathFollowsTheNode(t *testing.T) {
 
 	conn := fastConnect(a, b.IP(lab.V4), lab.Port)
 	trips := fastTrips(func() error { return conn.Echo(3000) })
-	for _, change := range []string{"ip link del k3snet.1", "ip link set eth0 mtu 1400", "echo 0 >/proc/sys/" + beLiberal} {
+	for _, change := range []string{"ip link del k3snet.1", "ip link set eth0 mtu 1400", "tc qdisc del dev eth0 clsact"} {
 		fastCarries(n1, 40, trips, fastPackets("vxlan"), "encapsulated_total")
 		n1.Sh("%s", change)
 		n2.Sh("%s", change)
 		l.Must(conn.Echo(1 << 20))
 	}
-	wantConntrackSettings(n1, "1 1")
 
 	n1.Sh("ip xfrm policy add src 192.0.2.1 dst 192.0.2.2 dir out action block")
 	wantFastPathStatus(n1, "IPsec")

@@ -345,8 +345,6 @@ func TestTakeoverAfterARollback(t *testing.T) {
 	live := newLiveTraffic(l)
 	live.ping(n.Pod().Host, peer.Pod().IP(lab.V4))
 	live.connect(n.Pod().Host, peer.Pod().IP(lab.V4), lab.Port)
-	const liberal = "net/netfilter/nf_conntrack_tcp_be_liberal"
-	before := n.Sysctl(liberal)
 	n.StartDaemon()
 	for round := range 2 {
 		l.Must(flanneld.Stop())
@@ -358,16 +356,15 @@ func TestTakeoverAfterARollback(t *testing.T) {
 		}
 		wantNone(n, "flannel's state", flannelsState)
 		checkMixedTraffic(l)
-		l.Eventually("the fast path is on", func() error { return lab.Snapshot{n.Sysctl(liberal)}.Equal(lab.Snapshot{"1"}) })
+		l.Eventually("the fast path is on", func() error { _, err := n.FastPathMetric("pods"); return err })
 		ask(n, "rollback", "rollback/released")
 		flanneld = n.StartFlannel(lab.Flannel{})
 		ask(n, "rollback", "rollback/done")
 		wantNone(n, "our state", ourState)
-		if now := n.Sysctl(liberal); now != before {
-			t.Errorf("%s was %s and is %s", liberal, before, now)
-		}
+		n.WaitNoFastPath()
 	}
-	live.finish(false)
+	// Connections must last, but a device stops for a moment when the fast path comes to it or goes.
+	live.finish(true)
 	for _, p := range n.Pods() {
 		p.Remove()
 	}

@@ -6,7 +6,7 @@
 set -u
 cd "$(dirname "$0")/.." || exit
 PATH=$PATH:$PWD/.tools/bin:/usr/sbin:/sbin
-debs='' condas='' kernel='' image='' promtool='' old_iptables='' crd='' routers='' status=0
+debs='' condas='' kernels='' image='' promtool='' old_iptables='' crd='' routers='' status=0
 
 have() { command -v "$1" >/dev/null || [ -e "$1" ]; }
 # deb and conda take a program or an absolute path, and the package that has it.
@@ -64,7 +64,11 @@ for group; do
 		deb /usr/share/doc/busybox-static busybox-static
 		deb depmod kmod
 		deb /etc/protocols netbase
-		[ -d .tools/kernel ] || kernel=linux-image-cloud-amd64
+		[ -d .tools/kernel ] || kernels="$kernels kernel=linux-image-cloud-amd64"
+		;;
+	nics)
+		deb depmod kmod
+		[ -d .tools/kernel-generic ] || kernels="$kernels kernel-generic=linux-image-amd64"
 		;;
 	alerts)
 		have promtool || have .tools/promtool || promtool=prometheus
@@ -106,12 +110,12 @@ apt_get() { quietly scripts/as-root.sh env DEBIAN_FRONTEND=noninteractive apt-ge
 
 # The kernel is only unpacked, for qemu: the machine must never boot it.
 unpack_kernel() (
-	package=$(apt-cache depends "$kernel" | sed -n 's/^ *Depends: \(linux-image-[0-9].*\)/\1/p')
+	package=$(apt-cache depends "$2" | sed -n 's/^ *Depends: \(linux-image-[0-9].*\)/\1/p')
 	[ -n "$package" ] || exit
 	rm -rf .tools/kernel.new
 	mkdir -p .tools/kernel.new && cd .tools/kernel.new || exit
 	quietly apt-get download "$package" && dpkg -x ./*.deb . && rm ./*.deb &&
-		quietly depmod -b . "${package#linux-image-}" && mv ../kernel.new ../kernel
+		quietly depmod -b . "${package#linux-image-}" && mv ../kernel.new "../$1"
 )
 
 # Installing Debian's package would start a Prometheus server.
@@ -164,7 +168,7 @@ copy_crd() (
 	mkdir -p .tools && cat "$dir"/config/crd/experimental/*_clusternetworkpolicies.yaml >.tools/clusternetworkpolicies.yaml
 )
 
-if [ -n "$routers$debs$kernel$promtool$old_iptables" ] && have apt-get; then
+if [ -n "$routers$debs$kernels$promtool$old_iptables" ] && have apt-get; then
 	apt_get update
 fi
 if [ -n "$debs" ]; then
@@ -172,10 +176,10 @@ if [ -n "$debs" ]; then
 	# shellcheck disable=SC2086 # a list of words
 	{ have apt-get && apt_get install -y --no-install-recommends $debs; } || lack "these Debian packages:$debs"
 fi
-if [ -n "$kernel" ]; then
-	echo "Unpacking Debian's kernel into .tools/kernel"
-	{ have apt-get && unpack_kernel; } || lack "Debian's $kernel"
-fi
+for kernel in $kernels; do
+	echo "Unpacking Debian's kernel into .tools/${kernel%=*}"
+	{ have apt-get && unpack_kernel "${kernel%=*}" "${kernel#*=}"; } || lack "Debian's ${kernel#*=}"
+done
 if [ -n "$promtool" ]; then
 	echo "Unpacking Debian's promtool into .tools"
 	{ have apt-get && unpack_promtool; } || lack "promtool, from Debian's $promtool"

@@ -9,7 +9,7 @@ imagePullSecrets: []
 
 # The daemon's versioned file, less apiVersion and kind. Every key in
 # docs/configuration.md can go here. Mounts and rights follow from it:
-# `backend: wireguard` adds /dev/net/tun, `fastPath: true` adds SYS_ADMIN,
+# `backend: wireguard` adds /dev/net/tun, `fastPath: true` adds BPF and PERFMON,
 # and `cni.binDir` and `cni.confDir` move the host paths.
 # `networkPolicy: true` adds the right to read Pods, Namespaces and policies.
 # If that key is not given, an installation turns it on (but not with

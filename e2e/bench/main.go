@@ -30,6 +30,7 @@ var sections = []section{
 	{"peers", "The daemon, from a nodes file", benchPeers},
 	{"heal", "Idling and healing", benchHeal},
 	{"others", "Beside others' large tables", benchOthers},
+	{"fast", "Pods on the fast path", benchFastPods},
 	{"packets", "Packets across nodes, on one core", benchPackets},
 	{"policy", "NetworkPolicy", benchPolicy},
 }

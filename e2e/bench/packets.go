@@ -191,10 +191,12 @@ func benchPackets(b *bench) {
 		r.enter("Default: ", trial{plain, ld, true}, level)
 	}
 	for i, ld := range loads {
-		target := []float64{1.9, 1.9, 2.3, 2.3, 1.3}[i]
+		target := []float64{0, 0, 2.5, 0, 1.5}[i]
 		r.enter("Fast path: ", trial{fast, ld, false}, target).charted("Fast path: " + ld.name)
 		r.enter("Fast path: ", trial{fast, ld, true}, target)
 	}
+	r.againstBare(trial{fast, stream, false}, higher, 0.9)
+	r.againstBare(trial{fast, trips, false}, share, 1.2)
 	r.enter("Fast path and BIG TCP: ", trial{big, stream, false}, 0)
 	r.run("with offloads")
 

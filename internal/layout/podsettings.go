@@ -33,6 +33,8 @@ type PodSettings struct {
 	PrimaryAddresses []netip.Addr `json:"primaryAddresses,omitempty"`
 
 	BigTCP bool `json:"bigTCP,omitempty"`
+	// Clsact gives a new port that qdisc, for the fast path. Adding it to a running pod can lose packets.
+	Clsact bool `json:"clsact,omitempty"`
 	// Reclaim lets Repair free dead leases and take on another plugin's ports.
 	// It must be false while that plugin's conflist is in force.
 	Reclaim bool `json:"reclaim,omitempty"`

@@ -11,6 +11,7 @@ import (
 	"k3snet.io/k3snet/internal/kernel/files"
 	"k3snet.io/k3snet/internal/kernel/namespace"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
+	"k3snet.io/k3snet/internal/kernel/tc"
 	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/internal/pods/bridge"
 	"k3snet.io/k3snet/internal/pods/fence"
@@ -160,6 +161,9 @@ func (op *operation) attach(req Request, ns namespace.Pod, br rtnl.Link) (Result
 	}
 	if err := shaping.Apply(op.links, port, rec.Limits); err != nil {
 		return Result{}, err
+	}
+	if op.Clsact && rec.Limits == (shaping.Limits{}) {
+		_ = tc.AddClsact(port.Index) // the daemon tries again, and reports a failure
 	}
 	if rec.HostPorts {
 		if err := op.addHostPorts(entries); err != nil {

@@ -96,7 +96,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [NET_ADMIN, NET_RAW{{ if .Values.dacOverride }}, DAC_OVERRIDE{{ end }}{{ if $fastPath }}, SYS_ADMIN{{ end }}]
+              add: [NET_ADMIN, NET_RAW{{ if .Values.dacOverride }}, DAC_OVERRIDE{{ end }}{{ if $fastPath }}, BPF, PERFMON{{ end }}]
           {{- if $port }}
           livenessProbe:
             httpGet: {host: 127.0.0.1, port: {{ $port }}, path: /livez}

@@ -58,6 +58,8 @@ type Files struct {
 	// InForce is the CNI configuration that the runtime uses, if there is one.
 	InForce string
 	CallsUs bool
+	// Alone is set if it chains no other plugin to ours.
+	Alone bool
 	// Settings is the content of node.json, or zero.
 	Settings layout.PodSettings
 }

@@ -89,6 +89,8 @@ func podSettings(f Facts, n *Network) layout.PodSettings {
 		PrimaryAddresses: n.Uplink.Local.List(), ClusterCIDRs: cfg.ClusterCIDRs, IPTables: f.PortsIn,
 		Reclaim: f.Files != nil && (f.Files.CallsUs || f.Files.InForce == ""),
 	}
+	// A chained plugin could not add its ingress qdisc beside it.
+	s.Clsact = cfg.FastPath && f.Files != nil && f.Files.Alone
 	if cfg.HostPorts.Primary {
 		for _, a := range s.PrimaryAddresses {
 			s.HostPortCIDRs = append(s.HostPortCIDRs, inet.Single(a))

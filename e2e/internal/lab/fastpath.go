@@ -1,16 +1,48 @@
 package lab
 
 import (
+	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 )
 
 // EnableFastPath gives the daemon, at its next start, the flag and the
-// capability that the chart gives it.
+// capabilities that the chart gives it.
 func (n *Node) EnableFastPath() {
-	n.Args, n.Caps = append(n.Args, "--fast-path"), append(n.Caps, unix.CAP_SYS_ADMIN)
+	n.Args, n.Caps = append(n.Args, "--fast-path"), append(n.Caps, unix.CAP_BPF, unix.CAP_PERFMON)
+}
+
+// StartWithoutFastPath undoes EnableFastPath, starts the daemon, and waits until the programs are gone.
+func (n *Node) StartWithoutFastPath() {
+	n.Lab.T.Helper()
+	n.Args = slices.DeleteFunc(n.Args, func(arg string) bool { return arg == "--fast-path" })
+	n.Caps = []int{unix.CAP_NET_ADMIN, unix.CAP_NET_RAW}
+	n.StartDaemon()
+	n.WaitNoFastPath()
+}
+
+// WaitNoFastPath waits until no device has the fast path's qdisc.
+func (n *Node) WaitNoFastPath() {
+	n.Lab.T.Helper()
+	n.Lab.Eventually(n.Name+" has no clsact qdisc", func() error {
+		if qdiscs := n.Run("tc", "qdisc"); strings.Contains(qdiscs, "clsact") {
+			return errors.New(qdiscs)
+		}
+		return nil
+	})
+}
+
+// ChangeMAC gives a link another MAC, and has the host announce it.
+func (h *Host) ChangeMAC(name string) {
+	h.Lab.T.Helper()
+	mac := h.Link(name).Attrs().HardwareAddr
+	mac[3]++
+	h.SetSysctl("net/ipv4/conf/"+name+"/arp_notify", "1")
+	h.SetSysctl("net/ipv6/conf/"+name+"/ndisc_notify", "1")
+	h.Run("ip", "link", "set", name, "address", mac.String())
 }
 
 // FastPathMetric returns a series of the daemon's, such as "pods" or

@@ -33,6 +33,7 @@ const vmInit = `#!/bin/sh
 export PATH=/bin:/sbin CI=true ` + vmVar + `=1 ` + binVar + `=/k3snet ` + peerVar + `=/peers
 mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev
 mkdir /dev/shm
+touch ` + bootNet + `; mount --bind /proc/self/ns/net ` + bootNet + `
 modprobe -a tun overlay br_netfilter
 echo "kernel $(uname -r)"
 /k3snet/test -test.v -test.parallel=2 -test.run '%s' || failed=yes
@@ -43,8 +44,12 @@ poweroff -f
 // VM is Debian's kernel under qemu. It has no network and no Go; it has busybox,
 // iproute2 and the firewall tools. Emulation makes it some twenty times slower.
 type VM struct {
+	// NICs adds the cards that JoinBy takes.
+	NICs bool
 	// Flannel adds the real one, and the API server that it needs.
 	Flannel bool
+	// Kernel, if set, is a version that scripts/tools.sh has unpacked beside the usual one.
+	Kernel string
 }
 
 // Run runs tests of this same binary, and fails unless each passes. A name may
@@ -56,7 +61,7 @@ func (vm VM) Run(t T, tests ...string) {
 		LeaveOut(t, "needs an amd64 machine, for the VM")
 	}
 	qemu := Need(t, "qemu-system-x86_64")
-	kernelDir := filepath.Join(Root(), ".tools", "kernel")
+	kernelDir := filepath.Join(Root(), ".tools", strings.TrimSuffix("kernel-"+vm.Kernel, "-"))
 	kernels, _ := filepath.Glob(kernelDir + "/boot/vmlinuz-*")
 	if len(kernels) != 1 {
 		LeaveOut(t, "needs Debian's kernel, from scripts/tools.sh vm")
@@ -70,10 +75,15 @@ func (vm VM) Run(t T, tests ...string) {
 
 	ctx, cancel := context.WithTimeout(context.Background(), 15*time.Minute)
 	defer cancel()
-	out, err := exec.CommandContext(ctx, qemu, "-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "4096",
+	cmd := exec.CommandContext(ctx, qemu, "-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "4096",
 		"-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot",
 		"-kernel", kernels[0], "-initrd", initrd,
-		"-append", "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests").CombinedOutput()
+		"-append", "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests")
+	if vm.NICs {
+		args, files := cables(t)
+		cmd.Args, cmd.ExtraFiles = append(cmd.Args, args...), files
+	}
+	out, err := cmd.CombinedOutput()
 	log := strings.ReplaceAll(string(out), "\r", "")
 	t.Logf("%s", log)
 	must(t, err)
@@ -132,6 +142,9 @@ func (vm VM) buildInitrd(t T, kernelDir, script string) string {
 	}
 	a.tree(kernelDir, "/lib/modules", regexp.MustCompile(
 		`/modules\.[a-z.]+$|/kernel/(net|lib|crypto|arch/x86/crypto|fs/overlayfs|drivers/net/(vxlan|wireguard))/|/drivers/net/[^/]+$`))
+	if vm.NICs {
+		a.tree(kernelDir, "/lib/modules", regexp.MustCompile(`/drivers/(virtio|net/ethernet/intel/e1000)/`))
+	}
 	a.write("TRAILER!!!", 0, nil)
 	must(t, a.w.Flush())
 	return file.Name()

@@ -81,9 +81,9 @@ func Delete(c *nft.Conn, filter Filter, chosen func(Flow) bool) error {
 
 // Relax has conntrack accept any window and any RST in the chosen TCP connections.
 func Relax(c *nft.Conn, chosen func(Flow) bool) error {
-	// From linux/netfilter/nf_conntrack_tcp.h. RSTs are checked while the second is set.
-	const beLiberal, maxAckSet = 0x08, 0x20
-	valueAndMask := []byte{beLiberal, beLiberal | maxAckSet}
+	// From linux/netfilter/nf_conntrack_tcp.h. The second would keep a short timeout, and the third has RSTs checked.
+	const beLiberal, unacknowledged, maxAckSet = 0x08, 0x10, 0x20
+	valueAndMask := []byte{beLiberal, beLiberal | unacknowledged | maxAckSet}
 	info := nested(flowProtocolInfo, nested(infoTCP,
 		netlink.Attribute{Type: tcpFlagsOfOriginal, Data: valueAndMask}, netlink.Attribute{Type: tcpFlagsOfTheReply, Data: valueAndMask}))
 	return change(c, Filter{Protocol: unix.IPPROTO_TCP}, chosen, requestChange, info)

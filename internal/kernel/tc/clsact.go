@@ -18,19 +18,26 @@ type Program struct {
 	Name string
 }
 
-// Programs stands for the filters whose names start with it. They serve kernels
-// that have no tcx.
+// Programs stands for the filters whose names start with it.
 type Programs string
 
-// Attach runs a program on a device's ingress or egress.
-func Attach(index int, egress bool, p Program) error {
+// AddClsact stops the device for a moment, unless it has the qdisc already.
+func AddClsact(index int) error {
 	if err := netlink.QdiscAdd(clsactOf(index)); err != nil && !errors.Is(err, unix.EEXIST) {
 		return fmt.Errorf("adding a clsact qdisc (module sch_ingress): %w", err)
 	}
-	if egress {
-		return setFilter(index, netlink.HANDLE_MIN_EGRESS, p)
+	return nil
+}
+
+// Attach runs programs on a device's ingress and egress.
+func Attach(index int, ingress, egress Program) error {
+	if err := AddClsact(index); err != nil {
+		return err
 	}
-	return setFilter(index, netlink.HANDLE_MIN_INGRESS, p)
+	if err := setFilter(index, netlink.HANDLE_MIN_EGRESS, egress); err != nil {
+		return err
+	}
+	return setFilter(index, netlink.HANDLE_MIN_INGRESS, ingress)
 }
 
 func setFilter(index int, parent uint32, p Program) error {
@@ -113,20 +120,6 @@ func (ours Programs) Remove(index int) error {
 		return fmt.Errorf("removing tc filters: %w", err)
 	}
 	return nil
-}
-
-// EachClsact calls do with the ifindex of each device that has a clsact qdisc.
-func EachClsact(do func(index int) error) error {
-	qdiscs, err := listQdiscs()
-	if err != nil {
-		return err
-	}
-	for _, q := range qdiscs {
-		if q.Type() == "clsact" {
-			err = errors.Join(err, do(q.Attrs().LinkIndex))
-		}
-	}
-	return err
 }
 
 // Control is the traffic control on a device.

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"reflect"
+	"slices"
 	"strings"
 
 	"k3snet.io/k3snet/daemon/internal/loop"
@@ -105,6 +106,8 @@ func (f *Files) Apply(_ context.Context, p *plan.Plan, audit bool) (o loop.Outco
 
 	var found plan.Files
 	found.InForce, found.CallsUs = conflist.InForce(f.CNI.ConfDir)
+	_, _, primary := conflist.Primary(conflist.Files(f.CNI.ConfDir))
+	found.Alone = slices.Equal(primary.Types(), []string{"k3snet"})
 	found.Settings, _ = pods.ReadSettings() // a damaged one starts no pod either
 	if !reflect.DeepEqual(&found, f.found) {
 		f.found = &found

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"reflect"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -23,35 +24,55 @@ import (
 const (
 	// A burst of pods costs the fast path one look at the links in this time.
 	restAfterApply = 100 * time.Millisecond
-	// Loading is dear, and a kernel rarely changes its mind.
-	lastLoadRetry = 10 * time.Minute
+	// Loading and checking are dear, and a kernel or a NIC rarely changes its mind.
+	lastRetry = 10 * time.Minute
 
 	slowAdvice = "Traffic takes the ordinary path meanwhile"
 )
 
-// FastPath runs the BPF programs. They go when the daemon does.
+// FastPath runs the BPF programs. They stand down when the daemon stops.
 type FastPath struct {
 	open   atomic.Pointer[fastpath.FastPath]
 	result atomic.Pointer[fastpath.Result]
-	// blind says why changes are not seen, without which the programs must not run.
-	blind atomic.Pointer[error]
+	// fault says why the programs must not run until the next start.
+	fault atomic.Pointer[error]
+	trial trial
+
+	// peersOf and state are what the programs were last given.
+	peersOf *plan.Network
+	state   fastpath.State
 	// next is the earliest time for the next load, or the next look.
 	next      time.Time
 	loadDelay time.Duration
 }
 
-// Watch follows what the fast path reads from the kernel.
+func longer(delay time.Duration) time.Duration { return min(max(4*delay, time.Second), lastRetry) }
+
+// Watch follows what the fast path reads from the kernel, and keeps it on duty.
 func (f *FastPath) Watch(ctx context.Context, e loop.Events) error {
-	e.Go(func() error {
-		// That costs only speed, so it must not end the daemon.
-		if err := fastpath.Watch(ctx, e.Wake); err != nil {
-			f.blind.Store(&err)
+	f.trial.wake = e.Wake
+	// A fault costs only speed, so it must not end the daemon.
+	fail := func(err error) {
+		if err != nil && f.fault.CompareAndSwap(nil, &err) {
 			e.Wake()
 		}
+	}
+	e.Go(func() error {
+		fail(fastpath.Watch(ctx, fastpath.Changes{
+			Devices: func(link int) {
+				f.trial.linkChanged(link)
+				e.Wake()
+			},
+			Neighbour: func() {
+				// If this fails, they end within a second.
+				if open := f.open.Load(); open != nil {
+					_ = open.EndPermits()
+				}
+			},
+		}))
 		return nil
 	})
 	e.Go(func() error {
-		// Conntrack's settings change without a notification.
 		poll := time.NewTicker(loop.PollEvery)
 		defer poll.Stop()
 		for {
@@ -60,8 +81,8 @@ func (f *FastPath) Watch(ctx context.Context, e loop.Events) error {
 				return nil
 			case <-poll.C:
 			}
-			if f.open.Load() != nil && !fastpath.ConntrackRelaxed() {
-				e.Wake()
+			if open := f.open.Load(); open != nil {
+				fail(open.Sweep())
 			}
 		}
 	})
@@ -69,50 +90,93 @@ func (f *FastPath) Watch(ctx context.Context, e loop.Events) error {
 }
 
 // Apply loads the programs if need be, and attaches them.
-func (f *FastPath) Apply(ctx context.Context, p *plan.Plan, _ bool) (o loop.Outcome) {
-	if blind := f.blind.Load(); blind != nil {
+func (f *FastPath) Apply(ctx context.Context, p *plan.Plan, audit bool) (o loop.Outcome) {
+	if fault := f.fault.Load(); fault != nil {
 		f.Stop()
-		o.Found(status.FastPath, *blind, loop.Degraded, slowAdvice)
+		o.Found(status.FastPath, *fault, loop.Degraded, adviceOn(*fault))
+		return o
+	}
+	open := f.open.Load()
+	if open == nil {
+		if open, o = f.load(ctx); open == nil {
+			return o
+		}
+		audit = true
+	}
+	peersErr := open.ChangePeers(peerChanges(f.peersOf, p.Network))
+	f.peersOf = p.Network
+	want := state(p.Network, open)
+	if !audit && peersErr == nil && reflect.DeepEqual(want, f.state) {
 		return o
 	}
 	if wait := time.Until(f.next); wait > 0 {
 		return loop.Outcome{Again: wait}
 	}
-	open := f.open.Load()
-	if open == nil {
-		var refused error
-		open, refused = fastpath.Open()
-		if refused != nil {
-			_, err := loop.Remove(ctx, f)
-			o.Found(status.FastPath, errors.Join(refused, err), loop.Degraded, slowAdvice)
-			f.loadDelay = min(max(4*f.loadDelay, time.Second), lastLoadRetry)
-			f.next, o.Again = time.Now().Add(f.loadDelay), f.loadDelay
-			return o
-		}
-		f.open.Store(open)
+	f.state = want
+	want.OnTrial = f.trial.plan(want, p.Network)
+	result, err := open.Apply(want)
+	if errors.Is(err, fastpath.ErrUnheard) {
+		f.fault.Store(&err)
 	}
-	result, err := open.Apply(state(p.Network))
 	f.result.Store(&result)
 	f.next, o.Again = time.Now().Add(restAfterApply), result.Again
-	o.Tried(status.FastPath, err, loop.Degraded, slowAdvice)
+	if err = errors.Join(peersErr, err); err != nil {
+		o.Tried(status.FastPath, err, loop.Degraded, slowAdvice)
+	} else {
+		o.Found(status.FastPath, f.trial.run(ctx, open), loop.Degraded, trialAdvice)
+	}
 	return o
 }
 
-func state(n *plan.Network) fastpath.State {
-	s := fastpath.State{Bridge: n.Pods.Bridge, PodCIDRs: n.PodCIDRs}
+func adviceOn(fault error) string {
+	if errors.Is(fault, fastpath.ErrUnheard) {
+		return "Look for a rule that drops or untracks broadcasts on the bridge before conntrack, then restart the daemon. " + slowAdvice
+	}
+	return "Restart the daemon. " + slowAdvice
+}
+
+func (f *FastPath) load(ctx context.Context) (_ *fastpath.FastPath, o loop.Outcome) {
+	if wait := time.Until(f.next); wait > 0 {
+		return nil, loop.Outcome{Again: wait}
+	}
+	open, refused := fastpath.Open()
+	if refused != nil {
+		_, err := loop.Remove(ctx, f)
+		o.Found(status.FastPath, errors.Join(refused, err), loop.Degraded, slowAdvice)
+		f.loadDelay = longer(f.loadDelay)
+		f.next, o.Again = time.Now().Add(f.loadDelay), f.loadDelay
+		return nil, o
+	}
+	f.open.Store(open)
+	return open, o
+}
+
+func peerChanges(before, after *plan.Network) (added, removed []fastpath.Peer) {
+	for was, is := range plan.Changes(before, after) {
+		more, fewer := kernel.Difference(inClear(was), inClear(is))
+		added, removed = append(added, more...), append(removed, fewer...)
+	}
+	return added, removed
+}
+
+func inClear(peer *plan.Peer) (ways []fastpath.Peer) {
+	for _, h := range peer.Hops {
+		if h.Path == plan.VXLAN {
+			ways = append(ways, fastpath.Peer{PodCIDR: h.CIDR, Address: h.Endpoint, MAC: h.MAC})
+		} else if h.Path.Untunnelled() {
+			ways = append(ways, fastpath.Peer{PodCIDR: h.CIDR, Direct: true})
+		}
+	}
+	return ways
+}
+
+func state(n *plan.Network, open *fastpath.FastPath) fastpath.State {
+	anyPeer, anyDirect := open.HasPeers()
+	s := fastpath.State{Bridge: n.Pods.Bridge, AnyDirect: anyDirect}
 	for _, t := range vxlans(n) {
 		s.Tunnels = append(s.Tunnels, fastpath.Tunnel{Index: t.Device.Index, Local: t.Local, DeviceOnly: t.NoChecksumOffload})
 	}
-	for _, peer := range n.Peers {
-		for _, h := range peer.Hops {
-			if h.Path == plan.VXLAN {
-				s.Peers = append(s.Peers, fastpath.Peer{PodCIDR: h.CIDR, Address: h.Endpoint, MAC: h.MAC})
-			} else if h.Path.Untunnelled() {
-				s.Peers = append(s.Peers, fastpath.Peer{PodCIDR: h.CIDR, Direct: true})
-			}
-		}
-	}
-	if len(s.Peers) > 0 {
+	if anyPeer {
 		s.Uplinks = uplinks(n)
 	}
 	return s
@@ -132,17 +196,19 @@ func uplinks(n *plan.Network) (indexes []int) {
 	return slices.Compact(indexes)
 }
 
-// Stop detaches the programs.
+// Stop gives every connection back to the kernel.
 func (f *FastPath) Stop() {
+	f.trial.reset()
+	f.peersOf, f.state = nil, fastpath.State{}
 	if open := f.open.Swap(nil); open != nil {
 		if err := open.Close(); err != nil {
-			slog.Warn("detaching the fast path", "error", err)
+			slog.Warn("stopping the fast path", "error", err)
 		}
 	}
 }
 
 // Owned lists what outlives the daemon.
-func (*FastPath) Owned(context.Context) ([]kernel.Item, error) { return fastpath.Owned(), nil }
+func (*FastPath) Owned(context.Context) ([]kernel.Item, error) { return fastpath.Owned() }
 
 // Describe adds the fast path's counts, while it runs.
 func (f *FastPath) Describe(_ context.Context, _ *plan.Network, s *status.Status) {

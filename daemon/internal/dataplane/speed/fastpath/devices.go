@@ -7,8 +7,11 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
+	"k3snet.io/k3snet/internal/kernel/sysctl"
 	"k3snet.io/k3snet/internal/kernel/tc"
 )
 
@@ -21,6 +24,8 @@ type findings struct {
 	settings settings
 	doors    map[int]device
 	result   Result
+	// bridge is zero if its ports are left to the kernel.
+	bridge int
 }
 
 // find looks for the devices that can serve want.
@@ -43,11 +48,40 @@ func (f *FastPath) find(want State) (*findings, error) {
 		return nil, err
 	}
 	found := &findings{doors: map[int]device{}}
+	found.settings, err = settingsOf(want)
+	if err != nil {
+		return nil, err
+	}
 	for _, l := range links {
 		found.considerLink(want, l, controls[l.Index], ipsec)
 	}
 	f.seen = found.considerPorts(links, controls, f.seen)
 	return found, nil
+}
+
+// settingsOf fills in all but the devices.
+func settingsOf(want State) (s settings, _ error) {
+	var portMax uint32
+	ports, err := sysctl.Get("ipv4/ip_local_port_range")
+	if err == nil {
+		_, err = fmt.Sscan(ports, &s.PortMin, &portMax)
+	}
+	if err != nil {
+		return s, fmt.Errorf("reading the range of local ports: %w", err)
+	}
+	// The coarse clock moves once a jiffy.
+	var jiffy unix.Timespec
+	if err := unix.ClockGetres(unix.CLOCK_MONOTONIC_COARSE, &jiffy); err != nil {
+		return s, fmt.Errorf("reading the kernel's tick: %w", err)
+	}
+	s.PortRange, s.HZ = portMax-s.PortMin, uint32(time.Second.Nanoseconds()/jiffy.Nano())
+	if want.AnyDirect {
+		s.AnyDirect = 1
+	}
+	if want.OnTrial {
+		s.OnTrial = 1
+	}
+	return s, nil
 }
 
 func (found *findings) add(l rtnl.Link, k kind, c tc.Control) {
@@ -59,12 +93,15 @@ func (found *findings) considerLink(want State, l rtnl.Link, c tc.Control, ipsec
 	limit := func(what string) { found.result.Limits = append(found.result.Limits, l.Name+" "+what) }
 	i := slices.IndexFunc(want.Tunnels, func(t Tunnel) bool { return t.Index == l.Index })
 	isBridge, isTunnel, isUplink := l.Name == want.Bridge, i >= 0, slices.Contains(want.Uplinks, l.Index)
+	if isBridge {
+		found.settings.Bridge = uint32(l.Index)
+	}
 	switch {
 	case !isBridge && !isTunnel && !isUplink:
 	case c.Ingress, c.Egress && !isUplink:
 		limit("is left to the kernel: it has traffic control")
 	case isBridge:
-		found.settings.Bridge = uint32(l.Index)
+		found.bridge = l.Index
 	case isTunnel && l.Kind == "vxlan":
 		found.add(l, kindTunnel, c)
 		if t := want.Tunnels[i]; t.DeviceOnly || l.VXLAN.GBP {
@@ -87,7 +124,7 @@ func (found *findings) considerLink(want State, l rtnl.Link, c tc.Control, ipsec
 func (found *findings) considerPorts(links []rtnl.Link, controls map[int]tc.Control, before map[int]time.Time) map[int]time.Time {
 	now, seen := time.Now(), map[int]time.Time{}
 	for _, l := range links {
-		isPort := l.Master != 0 && l.Master == int(found.settings.Bridge)
+		isPort := l.Master != 0 && l.Master == found.bridge
 		// Only a veth whose peer is in another namespace can be redirected to.
 		if !isPort || l.Kind != "veth" || l.NetNSID < 0 {
 			continue
@@ -96,7 +133,7 @@ func (found *findings) considerPorts(links []rtnl.Link, controls map[int]tc.Cont
 		switch c, wait := controls[l.Index], settleTime-now.Sub(seen[l.Index]); {
 		case c.Ingress || c.Egress:
 			found.result.Shaped++
-		case wait > 0:
+		case wait > 0 && c.Ours == 0:
 			found.result.Again = max(found.result.Again, wait)
 		default:
 			found.add(l, kindPod, c)

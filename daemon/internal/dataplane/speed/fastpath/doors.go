@@ -5,63 +5,62 @@ import (
 	"fmt"
 
 	"github.com/cilium/ebpf"
-	"github.com/cilium/ebpf/link"
 
 	"k3snet.io/k3snet/internal/kernel/tc"
 )
 
-// programPrefix starts the name of each program and of its clsact filter.
+// The programs are clsact filters, and not tcx links, for three reasons. They have
+// to outlive a daemon that is killed. NET_ADMIN is enough to find and remove them.
+// And a device with tcx waits for the kernel when it is deleted.
+
+// programPrefix starts the name of each program and of its filter.
 const programPrefix = "k3snet_"
 
-// An openDoor is a device that has the programs. Flows enter and leave the fast
-// path through doors, and a packet's tag says by which one it came.
-type openDoor struct {
+const ourFilters = tc.Programs(programPrefix)
+
+// A door is a device that has the programs. Flows enter and leave the fast path
+// through doors, and a packet's tag says by which one it came.
+type door struct {
 	kind kind
 	tag  uint32
-	// links end with this process, and the programs with them. Under clsact
-	// there are none.
-	links []link.Link
 }
 
 // A device is one that should have the programs.
 type device struct {
 	kind kind
 	name string
-	// filters counts the clsact filters of ours that it has.
+	// filters counts those of ours that it has.
 	filters int
 }
 
-// closeDoors takes the programs off every device but those in keep. It first
-// ends all permits, if a door closes or they are stale.
-func (f *FastPath) closeDoors(keep map[int]device, stale bool) error {
+// closeDoors takes the programs off every device but those in keep.
+func (f *FastPath) closeDoors(keep map[int]device) error {
 	var errs []error
-	closing := map[int]*openDoor{}
+	closing := map[int]door{}
 	for index, d := range f.doors {
-		kept, ok := keep[index]
-		attached := !f.clsact || kept.filters == 2
-		if ok && kept.kind == d.kind && attached {
-			continue
+		if kept := keep[index]; kept.kind != d.kind || kept.filters != 2 {
+			closing[index] = d
+			delete(f.doors, index)
+			errs = append(errs, f.forget(index, d))
 		}
-		closing[index] = d
-		delete(f.doors, index)
-		errs = append(errs, f.forget(index, d))
 	}
-	if stale || len(closing) > 0 {
-		errs = append(errs, f.endPermits())
+	if len(closing) == 0 {
+		return nil
 	}
-	for index, d := range closing {
-		errs = append(errs, f.detach(index, d))
+	errs = append(errs, f.EndPermits(), f.sweepBy(orderBegin, f.doors, closing))
+	for index := range closing {
+		errs = append(errs, f.idle(index))
 	}
 	return errors.Join(errs...)
 }
 
 // forget stops new permits through a door.
-func (f *FastPath) forget(index int, d *openDoor) error {
+func (f *FastPath) forget(index int, d door) error {
 	err := f.programs.Maps["tags"].Delete(uint32(index))
 	if errors.Is(err, ebpf.ErrKeyNotExist) {
 		err = nil
 	}
-	return errors.Join(err, f.programs.Maps["doors"].Put(d.tag, door{}))
+	return errors.Join(err, f.programs.Maps["doors"].Put(d.tag, doorEntry{}))
 }
 
 // openDoors puts the programs on the devices that lack them.
@@ -72,7 +71,7 @@ func (f *FastPath) openDoors(want map[int]device) error {
 		used[d.tag] = true
 	}
 	for index, dev := range want {
-		if f.doors[index] != nil {
+		if _, ok := f.doors[index]; ok {
 			continue
 		}
 		// A bridge has at most 1,023 ports, so there is a free tag. They go
@@ -80,12 +79,12 @@ func (f *FastPath) openDoors(want map[int]device) error {
 		for used[f.nextTag] {
 			f.nextTag = max(firstDoorTag, (f.nextTag+1)%maxDoors)
 		}
-		d := &openDoor{kind: dev.kind, tag: f.nextTag}
+		d := door{kind: dev.kind, tag: f.nextTag}
 		if err := f.open(index, d); err != nil {
 			if !tc.IsGone(err) {
 				failed = fmt.Errorf("attaching to %s: %w", dev.name, err)
 			}
-			failed = errors.Join(failed, f.forget(index, d), f.detach(index, d))
+			failed = errors.Join(failed, f.forget(index, d), f.idle(index))
 			continue
 		}
 		f.doors[index], used[d.tag] = d, true
@@ -94,54 +93,22 @@ func (f *FastPath) openDoors(want map[int]device) error {
 	return failed
 }
 
-func (f *FastPath) open(index int, d *openDoor) error {
-	name := programPrefix + [...]string{kindPod: "pod", kindTunnel: "tun", kindUplink: "link"}[d.kind]
-	if err := f.attach(index, d, name+"_out", ebpf.AttachTCXEgress); err != nil {
+func (f *FastPath) open(index int, d door) error {
+	name := [...]string{kindPod: "pod", kindTunnel: "tun", kindUplink: "link"}[d.kind]
+	if err := tc.Attach(index, f.program(name+"_in"), f.program(name+"_out")); err != nil {
 		return err
 	}
-	if err := f.attach(index, d, name+"_in", ebpf.AttachTCXIngress); err != nil {
-		return err
-	}
-	if err := f.programs.Maps["doors"].Put(d.tag, door{Ifindex: uint32(index), Kind: d.kind}); err != nil {
+	if err := f.programs.Maps["doors"].Put(d.tag, doorEntry{Ifindex: uint32(index), Kind: d.kind}); err != nil {
 		return err
 	}
 	return f.programs.Maps["tags"].Put(uint32(index), d.tag)
 }
 
-func (f *FastPath) attach(index int, d *openDoor, name string, hook ebpf.AttachType) error {
-	if !f.clsact {
-		l, err := link.AttachTCX(link.TCXOptions{Interface: index, Program: f.programs.Programs[name], Attach: hook})
-		if err == nil {
-			d.links = append(d.links, l)
-		}
-		if !errors.Is(err, ebpf.ErrNotSupported) {
-			return err
-		}
-		f.clsact = true
-	}
-	return tc.Attach(index, hook == ebpf.AttachTCXEgress, f.program(name))
-}
-
-func (f *FastPath) detach(index int, d *openDoor) error {
-	if f.clsact {
-		return f.idleFilters(index)
-	}
-	var errs []error
-	for _, l := range d.links {
-		errs = append(errs, l.Close())
-	}
-	return errors.Join(errs...)
-}
-
-const ourFilters = tc.Programs(programPrefix)
-
 func (f *FastPath) program(name string) tc.Program {
-	return tc.Program{FD: f.programs.Programs[name].FD(), Name: name}
+	return tc.Program{FD: f.programs.Programs[programPrefix+name].FD(), Name: programPrefix + name}
 }
 
-// idleFilters makes our filters on a device do nothing. They stay, and mark the
-// qdisc as ours: deleting and adding it stops the device for a moment, and a
-// restart must lose no packet.
-func (f *FastPath) idleFilters(index int) error {
-	return ourFilters.Replace(index, f.program(programPrefix+"idle"))
-}
+// idle makes our filters on a device do nothing. They stay, and mark the qdisc
+// as ours: deleting and adding it stops the device for a moment, and a restart
+// must lose no packet.
+func (f *FastPath) idle(index int) error { return ourFilters.Replace(index, f.program("idle")) }

@@ -2,9 +2,9 @@
 //
 // It is a cache over the ordinary kernel state, which stays complete: a packet
 // skips netfilter only if a packet of its flow got through netfilter in the
-// last second. bpf/fastpath.c has the programs; this package loads them and
-// tells them which devices and peers to serve. Nothing is read or allocated
-// before Open.
+// last second, and conntrack is told afterwards what it has missed. bpf/fastpath.c
+// has the programs; this package loads them and tells them which devices and
+// peers to serve. Nothing is read or allocated before Open.
 package fastpath
 
 import (
@@ -14,17 +14,15 @@ import (
 	"fmt"
 	"net/netip"
 	"runtime/debug"
-	"slices"
 	"sync"
 	"time"
 
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
 
-	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/kernel"
 	"k3snet.io/k3snet/internal/kernel/files"
-	"k3snet.io/k3snet/internal/kernel/tc"
+	"k3snet.io/k3snet/internal/kernel/packet"
 )
 
 //go:generate bpf/build.sh
@@ -35,13 +33,14 @@ var object []byte
 // State is what the fast path should serve. The bridge's ports, their shaping
 // and the tunnels' VNI, port and MAC are read from the kernel.
 type State struct {
-	Bridge   string
-	PodCIDRs []netip.Prefix
+	Bridge string
 	// Uplinks are the ifindexes of the devices that lead to the peers.
 	Uplinks []int
 	Tunnels []Tunnel
-	// Peers lists those reached in clear. No other peer takes the fast path.
-	Peers []Peer
+	// AnyDirect is set if some peer is reached by a plain route.
+	AnyDirect bool
+	// OnTrial leaves encapsulation to the devices, for all packets but Check's.
+	OnTrial bool
 }
 
 // Tunnel is a VXLAN device. There is at most one for each underlay family.
@@ -51,15 +50,6 @@ type Tunnel struct {
 	Local netip.Addr
 	// DeviceOnly leaves encapsulation to the device.
 	DeviceOnly bool
-}
-
-// Peer is one podCIDR of another node.
-type Peer struct {
-	PodCIDR netip.Prefix
-	// Direct means a plain route. Otherwise the way is VXLAN, to Address and MAC.
-	Direct  bool
-	Address netip.Addr
-	MAC     inet.MAC
 }
 
 // Result says what an Apply has left in force.
@@ -81,19 +71,20 @@ type Counters struct {
 	Permits                    uint64
 }
 
-// FastPath is the loaded programs. Only Counters may be called concurrently.
+// FastPath is the loaded programs. Sweep, EndPermits, Check and Counters may be called at any time.
 type FastPath struct {
 	programs *ebpf.Collection
-	closing  sync.Mutex // keeps Counters off programs that are being closed
-	clsact   bool       // the kernel has no tcx
-
-	settings settings
-	doors    map[int]*openDoor // by ifindex
-	nextTag  uint32
+	vteps    peerMap[vtepKey, vtep]
+	direct   peerMap[prefixKey, uint8]
 	seen     map[int]time.Time // when each port was first listed
-	peers    []Peer
-	vteps    map[vtepKey]address
-	direct   map[prefixKey]uint8
+
+	doorsMu sync.Mutex
+	doors   map[int]door // by ifindex
+	nextTag uint32
+	orders  *packet.Socket
+
+	mapsMu   sync.Mutex // also keeps readers off maps that are being closed
+	settings settings
 }
 
 // Open loads the programs; they see no packet before Apply.
@@ -109,51 +100,60 @@ func Open() (*FastPath, error) {
 		return nil, refusal(err)
 	}
 	f := &FastPath{
-		programs: programs, nextTag: firstDoorTag,
-		doors: map[int]*openDoor{}, vteps: map[vtepKey]address{}, direct: map[prefixKey]uint8{},
+		programs: programs, doors: map[int]door{}, nextTag: firstDoorTag,
+		vteps: newPeerMap[vtepKey, vtep](programs.Maps["vteps"]), direct: newPeerMap[prefixKey, uint8](programs.Maps["direct"]),
 	}
-	// Under clsact, the programs of a daemon that was killed still run.
-	if err := tc.EachClsact(f.idleFilters); err != nil {
+	if err = retire(f.idle); err == nil {
+		f.orders, err = packet.Open()
+	}
+	if err != nil {
 		programs.Close()
 		return nil, err
 	}
 	return f, nil
 }
 
-func refusal(err error) error {
-	if errors.Is(err, unix.EPERM) {
-		return fmt.Errorf("the daemon may not load BPF programs, for which it needs SYS_ADMIN and NET_ADMIN: %w", err)
+// retire ends all that an earlier daemon has left running, and calls takeOff for each of its devices.
+func retire(takeOff func(index int) error) error {
+	indexes, err := dismiss()
+	for _, index := range indexes {
+		err = errors.Join(err, takeOff(index))
 	}
-	return fmt.Errorf("the kernel refused the programs, which need 64-bit Linux 6.1 or later with BTF, "+
-		"the BPF JIT and nf_conntrack loaded: %w", err)
+	if err != nil {
+		return err
+	}
+	return restoreSysctls()
 }
 
-// Apply makes the fast path serve want, writing only what differs. A device or
-// peer that fails is left to the kernel, and the others are served.
+func refusal(err error) error {
+	const rights = "the capabilities BPF and PERFMON, or SYS_ADMIN"
+	if errors.Is(err, unix.EPERM) {
+		return fmt.Errorf("the daemon may not load BPF programs, for which it needs %s: %w", rights, err)
+	}
+	return fmt.Errorf("the kernel refused the programs, which need %s; and 64-bit Linux 6.1 or later "+
+		"with BTF, the BPF JIT and no lockdown for confidentiality: %w", rights, err)
+}
+
+// Apply makes the fast path serve want, writing only what differs. A device
+// that fails is left to the kernel, and the others are served.
 func (f *FastPath) Apply(want State) (Result, error) {
 	found, err := f.find(want)
 	if err == nil {
-		err = relaxConntrack(want.PodCIDRs)
+		err = f.configure(found.settings)
 	}
-	if err == nil {
-		err = readSysctls(&found.settings)
-	}
+	f.doorsMu.Lock()
+	defer f.doorsMu.Unlock()
 	if err != nil {
-		return Result{}, errors.Join(err, f.closeDoors(nil, true))
+		return Result{}, errors.Join(err, f.closeDoors(nil))
 	}
-
-	stale, peersErr := f.setPeers(want.Peers)
-	if len(f.direct) > 0 {
-		found.settings.AnyDirect = 1
-	}
-	found.settings.Generation = f.settings.Generation
-	if found.settings != f.settings {
-		f.settings, stale = found.settings, true
-	}
-	if err := f.closeDoors(found.doors, stale); err != nil {
+	if err := f.closeDoors(found.doors); err != nil {
 		return Result{}, err
 	}
-	err = errors.Join(peersErr, f.openDoors(found.doors))
+	first := len(f.doors) == 0
+	err = f.openDoors(found.doors)
+	if first {
+		err = errors.Join(err, f.sweepBy(orderBegin, f.doors))
+	}
 	for _, d := range f.doors {
 		if d.kind == kindPod {
 			found.result.Pods++
@@ -162,43 +162,37 @@ func (f *FastPath) Apply(want State) (Result, error) {
 	return found.result, err
 }
 
-// endPermits writes the settings under a new generation.
-func (f *FastPath) endPermits() error {
-	f.settings.Generation++
-	if err := f.programs.Maps["settings"].Put(uint32(0), f.settings); err != nil {
-		f.settings = settings{Generation: f.settings.Generation} // so that Apply tries again
-		return fmt.Errorf("writing the settings: %w", err)
+// configure ends all permits if the settings change.
+func (f *FastPath) configure(s settings) error {
+	f.mapsMu.Lock()
+	defer f.mapsMu.Unlock()
+	if s.Generation = f.settings.Generation; s == f.settings {
+		return nil
 	}
-	return nil
+	return f.write(s)
 }
 
-// setPeers reports whether a peer has gone or changed.
-func (f *FastPath) setPeers(peers []Peer) (stale bool, err error) {
-	if f.peers != nil && slices.Equal(peers, f.peers) {
-		return false, nil
+// EndPermits sends the next packet of each flow through the kernel.
+func (f *FastPath) EndPermits() error {
+	f.mapsMu.Lock()
+	defer f.mapsMu.Unlock()
+	return f.write(f.settings)
+}
+
+// write writes settings under a new generation.
+func (f *FastPath) write(s settings) error {
+	s.Generation++
+	if err := f.programs.Maps["settings"].Put(uint32(0), s); err != nil {
+		return fmt.Errorf("writing the settings: %w", err)
 	}
-	vteps, direct := map[vtepKey]address{}, map[prefixKey]uint8{}
-	for _, p := range peers {
-		if p.Direct {
-			direct[prefixKeyOf(p.PodCIDR)] = 1
-		} else {
-			vteps[vtepKey{MAC: p.MAC, V6: uint16(inet.FamilyOf(p.Address))}] = addressOf(p.Address)
-		}
-	}
-	staleVTEP, vtepErr := syncMap(f.programs.Maps["vteps"], f.vteps, vteps, func(a address) any { return vtep{Remote: a} })
-	staleDirect, directErr := syncMap(f.programs.Maps["direct"], f.direct, direct, func(v uint8) any { return v })
-	f.peers = nil
-	if err := errors.Join(vtepErr, directErr); err != nil {
-		return true, fmt.Errorf("writing the peers: %w", err)
-	}
-	f.peers = append([]Peer{}, peers...)
-	return staleVTEP || staleDirect, nil
+	f.settings = s
+	return nil
 }
 
 // Counters reads the totals.
 func (f *FastPath) Counters() (Counters, error) {
-	f.closing.Lock()
-	defer f.closing.Unlock()
+	f.mapsMu.Lock()
+	defer f.mapsMu.Unlock()
 	var c Counters
 	for i, total := range []*uint64{&c.Local, &c.VXLAN, &c.Direct, &c.Encapsulated, &c.Decapsulated, &c.Permits} {
 		var perCPU []uint64
@@ -212,29 +206,26 @@ func (f *FastPath) Counters() (Counters, error) {
 	return c, nil
 }
 
-// Close gives every flow back to the kernel. It keeps conntrack relaxed, which
-// those flows still need.
+// Close gives every connection back to the kernel. The programs stay on their
+// devices and do nothing, so the time that this takes does not grow with the pods.
 func (f *FastPath) Close() error {
-	err := f.closeDoors(nil, true)
-	f.closing.Lock()
-	defer f.closing.Unlock()
+	f.doorsMu.Lock()
+	defer f.doorsMu.Unlock()
+	err := f.sweepBy(orderStop, f.doors)
+	clear(f.doors)
+	f.orders.Close()
+	f.mapsMu.Lock()
+	defer f.mapsMu.Unlock()
 	f.programs.Close()
 	return err
 }
 
-// Owned returns what a fast path, now closed or killed, may have left on the
-// node. The item has a name only if one is known to have run since the last
-// reboot. Removing it needs NET_ADMIN only, and writes nothing where there
-// never was one.
-func Owned() []kernel.Item {
-	item := kernel.Item{Remove: func() error {
-		if err := tc.EachClsact(ourFilters.Remove); err != nil {
-			return err
-		}
-		return restoreConntrack()
-	}}
-	if files.Exists(savedPath) {
-		item.Name = "the fast path and its conntrack settings"
+// Owned returns what a fast path, now closed or killed, has left on the node.
+// Removing it needs no right to BPF.
+func Owned() ([]kernel.Item, error) {
+	indexes, err := attached()
+	if len(indexes) == 0 && !files.Exists(savedPath) {
+		return nil, err
 	}
-	return []kernel.Item{item}
+	return []kernel.Item{{Name: "the fast path", Remove: func() error { return retire(ourFilters.Remove) }}}, err
 }

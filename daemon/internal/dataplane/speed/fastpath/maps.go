@@ -1,10 +1,7 @@
 package fastpath
 
 import (
-	"errors"
 	"net/netip"
-
-	"github.com/cilium/ebpf"
 
 	"k3snet.io/k3snet/internal/inet"
 )
@@ -13,7 +10,7 @@ import (
 // network order.
 
 const (
-	firstDoorTag = 3
+	firstDoorTag = 4
 	maxDoors     = 4096
 )
 
@@ -25,7 +22,7 @@ const (
 	kindUplink
 )
 
-type door struct {
+type doorEntry struct {
 	Ifindex uint32
 	Kind    kind
 }
@@ -43,7 +40,7 @@ type tunnel struct {
 
 type settings struct {
 	Generation, Bridge, AnyDirect uint32
-	EstablishedMS, CloseMS        uint32
+	OnTrial, HZ                   uint32
 	PortMin, PortRange            uint32
 	Tunnels                       [2]tunnel
 }
@@ -70,31 +67,4 @@ func addressOf(a netip.Addr) (out address) {
 
 func prefixKeyOf(p netip.Prefix) prefixKey {
 	return prefixKey{Bits: 32 + uint32(p.Bits()), V6: uint32(inet.FamilyOf(p.Addr())), Addr: addressOf(p.Masked().Addr())}
-}
-
-// syncMap brings m, and have with it, to want. It reports whether an entry was
-// removed or replaced, and the last error.
-func syncMap[K, V comparable](m *ebpf.Map, have, want map[K]V, value func(V) any) (stale bool, failed error) {
-	for k, old := range have {
-		if v, ok := want[k]; ok && v == old {
-			continue
-		}
-		stale = true
-		if err := m.Delete(k); err != nil && !errors.Is(err, ebpf.ErrKeyNotExist) {
-			failed = err
-			continue
-		}
-		delete(have, k)
-	}
-	for k, v := range want {
-		if _, ok := have[k]; ok {
-			continue
-		}
-		if err := m.Put(k, value(v)); err != nil {
-			failed = err
-			continue
-		}
-		have[k] = v
-	}
-	return stale, failed
 }

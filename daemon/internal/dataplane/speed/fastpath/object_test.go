@@ -80,7 +80,7 @@ func TestObjectIsWhatItsSourcesCompileTo(t *testing.T) {
 func TestGoTypesMirrorC(t *testing.T) {
 	spec := must(ebpf.LoadCollectionSpecFromReader(bytes.NewReader(object)))
 	for name, value := range map[string]any{
-		"door": door{}, "tunnel": tunnel{}, "settings": settings{},
+		"door": doorEntry{}, "tunnel": tunnel{}, "settings": settings{},
 		"vtep_key": vtepKey{}, "vtep": vtep{}, "prefix": prefixKey{},
 	} {
 		var c *btf.Struct

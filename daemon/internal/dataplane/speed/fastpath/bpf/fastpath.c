@@ -7,41 +7,45 @@
 // dealt with it, and grants its flow a permit for one second. Packets forwarded
 // here carry no tag, so a permit never renews itself.
 //
-// Any subset of the programs is safe to run, so they can come and go one by one.
+// Before conntrack sees another packet of a TCP connection, it is told of those
+// that it has missed. So the programs outlive the daemon, and are taken off only
+// after a sweep.
 
-#include "permit.h"
+#include "grant.h"
+#include "sweep.h"
 #include "vxlan.h"
 
-// The kernel offers conntrack only to programs with a GPL-compatible licence.
+// The kernel lets only programs with a GPL-compatible licence read its memory.
 char licence[] SEC("license") = "Dual BSD/GPL";
 
 // The hash of the sources, by which a test knows a stale object.
 const char source_hash[] SEC("sources") = SOURCE_HASH;
 
+// prepare translates a packet that arrived at permit->in, if its flow holds a permit,
+// and fills in the rest of that. It returns NEXT if it has left the packet as it was.
+static OWN_FRAME int prepare(struct __sk_buff *skb, const struct settings *s, const struct handle *h, struct packet *p,
+			     struct permit *permit)
+{
+	struct tuple to;
+
+	if (!use_permit(skb, s, h, p, permit->in, bpf_jiffies64(), permit, &to) || !fits(skb, permit->out.ifindex, p->size))
+		return NEXT;
+	return translate(skb, p, permit, &to) ? TC_ACT_OK : TC_ACT_SHOT;
+}
+
 // forward sends on a packet that arrived at ifindex, if its flow holds a permit.
 // It returns NEXT if it has left the packet as it was.
-static __always_inline int forward(struct __sk_buff *skb, const struct settings *s, struct packet *p, __u32 ifindex,
-				   __u64 now, const bool from_pod)
+static __always_inline int forward(struct __sk_buff *skb, const struct settings *s, const struct handle *h,
+				   struct packet *p, __u32 ifindex, const bool from_pod)
 {
-	struct flow f = { p->tuple, ifindex };
-	struct permit l;
+	struct permit l = { .in = ifindex };
+	int verdict = prepare(skb, s, h, p, &l);
 
-	if (p->control) {
-		end_permit(&f);
-		return NEXT;
-	}
-	if (!find_permit(s, &f, now, &l) || p->size > l.size || p->ttl <= l.hops || !fits(skb, l.out.ifindex, p->size))
-		return NEXT;
-	if (!translate(skb, p, &l))
-		return TC_ACT_SHOT;
+	if (verdict != TC_ACT_OK)
+		return verdict;
 	count(l.counter);
-
-	if (from_pod && l.out.kind == KIND_TUNNEL) {
-		int verdict = encapsulate(skb, s, p, l.out.ifindex, now);
-
-		if (verdict != NEXT)
-			return verdict;
-	}
+	if (from_pod && l.out.kind == KIND_TUNNEL && (verdict = encapsulate(skb, s, p, l.out.ifindex)) != NEXT)
+		return verdict;
 	if (store_ethernet(skb, p))
 		return TC_ACT_SHOT;
 	if (l.out.kind != KIND_POD)
@@ -54,18 +58,38 @@ static __always_inline int forward(struct __sk_buff *skb, const struct settings 
 }
 
 // admit forwards a packet, or tags it and leaves it to the kernel.
-static __always_inline int admit(struct __sk_buff *skb, const struct settings *s, struct packet *p, __u64 now,
+static __always_inline int admit(struct __sk_buff *skb, const struct settings *s, struct packet *p, bool told,
 				 const bool from_pod)
 {
 	__u32 ifindex = skb->ifindex, *tag;
-	int verdict;
+	struct handle h;
 
-	if (!eligible(skb, p))
-		return NEXT;
-	verdict = forward(skb, s, p, ifindex, now, from_pod);
-	if (verdict == NEXT && (tag = bpf_map_lookup_elem(&tags, &ifindex)))
+	if (find_lease(&p->tuple, &h)) {
+		int verdict = forward(skb, s, &h, p, ifindex, from_pod);
+
+		if (verdict == NEXT)
+			verdict = hand_back(skb, s, &h, p, told);
+		if (verdict != NEXT)
+			return verdict;
+	}
+	if (eligible(skb, p) && (tag = bpf_map_lookup_elem(&tags, &ifindex)))
 		skb->tc_index = *tag;
-	return verdict;
+	return NEXT;
+}
+
+// heed_icmp ends all permits if p, which parse has refused, says that a packet was
+// too large. What got through a moment ago no longer does.
+static __always_inline void heed_icmp(struct __sk_buff *skb, const struct packet *p)
+{
+	const __u8 too_big6 = 2, unreachable4 = 3, too_big4 = 4;
+	const bool v6 = p->tuple.v6;
+	__u8 icmp[2]; // type and code
+
+	if (p->tuple.proto != (v6 ? IPPROTO_ICMPV6 : IPPROTO_ICMP) ||
+	    bpf_skb_load_bytes(skb, ETH_HLEN + ip_header_len(v6), icmp, sizeof(icmp)))
+		return;
+	if (v6 ? icmp[0] == too_big6 : icmp[0] == unreachable4 && icmp[1] == too_big4)
+		alarms++;
 }
 
 static __always_inline __u32 take_tag(struct __sk_buff *skb)
@@ -80,15 +104,15 @@ SEC("tc")
 int k3snet_pod_in(struct __sk_buff *skb)
 {
 	const struct settings *s = get_settings();
+	const __u32 tag = take_tag(skb);
 	__u32 ifindex = skb->ifindex, *port;
 	struct packet p;
 	int verdict;
 	__u64 mac;
 
-	take_tag(skb);
-	if (!s || !parse(skb, 0, &p))
+	if (!s || !parse_frame(skb, &p))
 		return NEXT;
-	verdict = admit(skb, s, &p, bpf_ktime_get_coarse_ns(), true);
+	verdict = admit(skb, s, &p, tag == TAG_TOLD, true);
 	if (verdict != NEXT)
 		return verdict;
 	// Learn what the bridge is about to.
@@ -106,7 +130,11 @@ int k3snet_pod_out(struct __sk_buff *skb)
 	__u32 tag = take_tag(skb);
 	struct packet p;
 
-	if (s && tag >= TAG_FIRST_DOOR && parse(skb, 0, &p) && eligible(skb, &p))
+	if (!s)
+		return NEXT;
+	if (tag < TAG_FIRST_DOOR)
+		return obey(skb, s);
+	if (parse_frame(skb, &p) && eligible(skb, &p))
 		grant(skb, s, &p, tag, KIND_POD);
 	return NEXT;
 }
@@ -118,14 +146,12 @@ int k3snet_tun_in(struct __sk_buff *skb)
 	__u32 tag = take_tag(skb);
 	struct packet p;
 	struct vtep *v;
-	__u64 now;
 
-	if (!s || skb->pkt_type != PACKET_HOST || !parse(skb, 0, &p))
+	if (!s || skb->pkt_type != PACKET_HOST || !parse_frame(skb, &p))
 		return NEXT;
-	now = bpf_ktime_get_coarse_ns();
 	if (tag == TAG_VXLAN_IN && (v = find_vtep(p.macs.src, skb->ifindex == s->tunnels[1].ifindex)))
-		v->in_expires = now + PERMIT_NS;
-	return admit(skb, s, &p, now, false);
+		v->in_expires = bpf_jiffies64() + s->hz;
+	return admit(skb, s, &p, tag == TAG_TOLD, false);
 }
 
 SEC("tc")
@@ -136,37 +162,54 @@ int k3snet_tun_out(struct __sk_buff *skb)
 	struct packet p;
 	int verdict;
 
-	if (!s || !parse(skb, 0, &p) || !eligible(skb, &p))
+	if (!s)
 		return NEXT;
+	if (!parse_frame(skb, &p) || !eligible(skb, &p))
+		return obey(skb, s);
 	if (tag >= TAG_FIRST_DOOR)
 		grant(skb, s, &p, tag, KIND_TUNNEL);
-	verdict = encapsulate(skb, s, &p, skb->ifindex, bpf_ktime_get_coarse_ns());
+	verdict = encapsulate(skb, s, &p, skb->ifindex);
 	if (verdict == NEXT)
 		skb->tc_index = TAG_VXLAN_OUT;
 	return verdict;
+}
+
+// open_tunnel is decapsulate, with the inner packet taking the place of p.
+static OWN_FRAME __u32 open_tunnel(struct __sk_buff *skb, const struct settings *s, struct packet *p)
+{
+	const __u64 now = bpf_jiffies64();
+	struct packet inner;
+	const __u32 tunnel = p->tuple.v6 ? decapsulate(skb, s, p, &inner, now, true) : decapsulate(skb, s, p, &inner, now, false);
+
+	if (tunnel)
+		*p = inner;
+	return tunnel;
 }
 
 SEC("tc")
 int k3snet_link_in(struct __sk_buff *skb)
 {
 	const struct settings *s = get_settings();
-	struct packet outer, p;
+	const __u32 tag = take_tag(skb);
+	struct handle h;
+	struct packet p;
 	__u32 tunnel;
-	int verdict;
-	__u64 now;
 
-	take_tag(skb);
-	if (!s || skb->pkt_type != PACKET_HOST || !parse(skb, 0, &outer))
+	if (!s || skb->pkt_type != PACKET_HOST)
 		return NEXT;
-	now = bpf_ktime_get_coarse_ns();
-	tunnel = outer.tuple.v6 ? decapsulate(skb, s, &outer, &p, now, true) :
-				  decapsulate(skb, s, &outer, &p, now, false);
-	if (!tunnel)
-		return s->any_direct && skb->tc_index == TAG_NONE ? admit(skb, s, &outer, now, false) : NEXT;
+	if (!parse_frame(skb, &p)) {
+		heed_icmp(skb, &p);
+		return NEXT;
+	}
+	if (!(tunnel = open_tunnel(skb, s, &p)))
+		return skb->tc_index == TAG_NONE && s->any_direct ? admit(skb, s, &p, tag == TAG_TOLD, false) : NEXT;
 
-	verdict = forward(skb, s, &p, tunnel, now, false);
-	if (verdict != NEXT)
-		return verdict;
+	if (find_lease(&p.tuple, &h)) {
+		const int verdict = forward(skb, s, &h, &p, tunnel, false);
+
+		if (verdict != NEXT)
+			return verdict;
+	}
 	// Netfilter must see the inner packet, and as coming from the tunnel.
 	return store_ethernet(skb, &p) ? TC_ACT_SHOT : bpf_redirect(tunnel, BPF_F_INGRESS);
 }
@@ -178,20 +221,20 @@ int k3snet_link_out(struct __sk_buff *skb)
 	__u32 tag = take_tag(skb);
 	struct packet p;
 
-	if (!s || tag == TAG_NONE || !parse(skb, 0, &p))
+	if (!s)
 		return NEXT;
-	if (tag != TAG_VXLAN_OUT) {
-		if (eligible(skb, &p))
-			grant(skb, s, &p, tag, KIND_UPLINK);
-	} else if (p.tuple.v6) {
-		remember_outer(skb, s, &p, true);
-	} else {
-		remember_outer(skb, s, &p, false);
-	}
+	if (tag == TAG_NONE)
+		return obey(skb, s);
+	if (!parse_frame(skb, &p))
+		return NEXT;
+	if (tag == TAG_VXLAN_OUT)
+		remember_outer(skb, s, &p);
+	else if (eligible(skb, &p))
+		grant(skb, s, &p, tag, KIND_UPLINK);
 	return NEXT;
 }
 
-// Under clsact, this holds the place of a program that is taken off.
+// This holds the place of a program that is taken off.
 SEC("tc")
 int k3snet_idle(void)
 {

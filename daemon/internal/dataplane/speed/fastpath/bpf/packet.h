@@ -4,7 +4,8 @@
 
 #include "state.h"
 
-#define IP_FRAGMENT 0x3fff // "more fragments" and the offset
+#define IP_MORE_FRAGMENTS 0x2000
+#define IP_OFFSET 0x1fff
 #define ECN_MASK 3
 #define ECN_ECT0 2
 #define ECN_CE 3
@@ -12,6 +13,7 @@
 #define TCP_FIN 0x01
 #define TCP_SYN 0x02
 #define TCP_RST 0x04
+#define TCP_ACK 0x10
 
 struct tcp_header {
 	__u32 ports, seq, ack;
@@ -24,9 +26,13 @@ struct packet {
 	struct macs macs;
 	__u32 len;  // from the IP header on
 	__u32 size; // the same on the wire, once GSO has cut it up
+	__u32 end, ack; // TCP's, in host order
+	__u16 window;
 	__u16 ip_check, frag_off;
 	__u8 ttl, tos;
-	__u8 control; // SYN, FIN and RST
+	bool control; // TCP with SYN, FIN or RST, or with no ACK
+	bool odd;     // only the tuple, control and extra are known
+	__u8 extra;   // the length of IP options or an extension header
 	bool no_checksum;
 };
 
@@ -73,17 +79,43 @@ static __always_inline long store(struct __sk_buff *skb, const __u32 off, const 
 	return 0;
 }
 
+static __always_inline bool is_control(__u8 flags)
+{
+	return (flags & (TCP_SYN | TCP_FIN | TCP_RST | TCP_ACK)) != TCP_ACK;
+}
+
+// parse_odd reads the TCP header of a packet with options, an extension header,
+// more fragments or padding. It goes through conntrack, which must be ready for it.
+static __always_inline bool parse_odd(struct __sk_buff *skb, __u32 off, __u32 extra, struct packet *p)
+{
+	struct tcp_header tcp;
+
+	if (p->tuple.proto != IPPROTO_TCP || bpf_skb_load_bytes(skb, off + extra, &tcp, sizeof(tcp)))
+		return false;
+	p->tuple.ports = tcp.ports;
+	p->control = is_control(tcp.flags);
+	p->odd = true;
+	p->extra = extra;
+	return true;
+}
+
 static __always_inline bool parse_transport(struct __sk_buff *skb, const __u32 off, __u32 ip_len, struct packet *p)
 {
 	if (p->tuple.proto == IPPROTO_TCP) {
 		struct tcp_header *tcp = header(skb, off, sizeof(*tcp));
+		__u32 headers;
 
 		if (!tcp)
 			return false;
+		headers = ip_len + (tcp->words >> 4) * 4;
 		p->tuple.ports = tcp->ports;
-		p->control = tcp->flags & (TCP_SYN | TCP_FIN | TCP_RST);
+		p->control = is_control(tcp->flags);
+		p->odd = headers < ip_len + sizeof(*tcp) || headers > p->len;
+		p->end = bpf_ntohl(tcp->seq) + p->len - headers;
+		p->ack = bpf_ntohl(tcp->ack);
+		p->window = bpf_ntohs(tcp->window);
 		if (skb->gso_size)
-			p->size = ip_len + (tcp->words >> 4) * 4 + skb->gso_size;
+			p->size = headers + skb->gso_size;
 		return true;
 	}
 	if (p->tuple.proto == IPPROTO_UDP) {
@@ -105,24 +137,27 @@ static __always_inline bool length_agrees(__be16 field, __u32 len)
 	return bpf_ntohs(field) == (len > 0xffff ? 0 : len);
 }
 
-// parse reads the Ethernet frame at off. It accepts plain TCP and UDP only: no
-// VLAN, options, extension headers, fragments or padding.
+static __always_inline bool is_extension(__u8 next)
+{
+	return next == IPPROTO_HOPOPTS || next == IPPROTO_ROUTING || next == IPPROTO_FRAGMENT || next == IPPROTO_DSTOPTS;
+}
+
+// parse reads the Ethernet frame at off. It accepts TCP and plain UDP, with no VLAN.
 static __always_inline bool parse(struct __sk_buff *skb, const __u32 off, struct packet *p)
 {
 	const __u32 l3 = off + ETH_HLEN;
 	struct ethhdr *eth = header(skb, off, ETH_HLEN);
 
+	__builtin_memset(p, 0, sizeof(*p));
 	if (!eth || skb->vlan_present)
 		return false;
-	__builtin_memset(p, 0, sizeof(*p));
 	p->macs = *(struct macs *)eth;
 	p->size = p->len = skb->len - l3;
 
 	if (eth->h_proto == ethertype(false)) {
 		struct iphdr *ip = header(skb, l3, sizeof(*ip));
 
-		if (!ip || ip->version != 4 || ip->ihl != 5 || ip->frag_off & bpf_htons(IP_FRAGMENT) ||
-		    !length_agrees(ip->tot_len, p->len))
+		if (!ip || ip->version != 4 || ip->ihl < 5 || ip->frag_off & bpf_htons(IP_OFFSET))
 			return false;
 		p->tuple.src.w[0] = ip->saddr;
 		p->tuple.dst.w[0] = ip->daddr;
@@ -131,12 +166,14 @@ static __always_inline bool parse(struct __sk_buff *skb, const __u32 off, struct
 		p->frag_off = ip->frag_off;
 		p->ttl = ip->ttl;
 		p->tos = ip->tos;
+		if (ip->ihl != 5 || ip->frag_off & bpf_htons(IP_MORE_FRAGMENTS) || !length_agrees(ip->tot_len, p->len))
+			return parse_odd(skb, l3 + sizeof(*ip), ip->ihl * 4 - sizeof(*ip), p);
 		return parse_transport(skb, l3 + sizeof(*ip), sizeof(*ip), p);
 	}
 	if (eth->h_proto == ethertype(true)) {
 		struct ipv6hdr *ip = header(skb, l3, sizeof(*ip));
 
-		if (!ip || ip->version != 6 || !length_agrees(ip->payload_len, p->len - sizeof(*ip)))
+		if (!ip || ip->version != 6)
 			return false;
 		p->tuple.src = *(struct addr *)&ip->saddr;
 		p->tuple.dst = *(struct addr *)&ip->daddr;
@@ -144,16 +181,31 @@ static __always_inline bool parse(struct __sk_buff *skb, const __u32 off, struct
 		p->tuple.v6 = 1;
 		p->ttl = ip->hop_limit;
 		p->tos = ip->priority << 4 | ip->flow_lbl[0] >> 4;
+		if (is_extension(ip->nexthdr)) {
+			struct ipv6_opt_hdr *more = header(skb, l3 + sizeof(*ip), sizeof(*more));
+
+			if (!more)
+				return false;
+			p->tuple.proto = more->nexthdr;
+			return parse_odd(skb, l3 + sizeof(*ip), (more->hdrlen + 1) * 8, p);
+		}
+		if (!length_agrees(ip->payload_len, p->len - sizeof(*ip)))
+			return parse_odd(skb, l3 + sizeof(*ip), 0, p);
 		return parse_transport(skb, l3 + sizeof(*ip), sizeof(*ip), p);
 	}
 	return false;
 }
 
-// eligible refuses UDP under GSO. That is a batch of datagrams or a tunnel, and
-// its size on the wire cannot be told from here.
+static OWN_FRAME bool parse_frame(struct __sk_buff *skb, struct packet *p)
+{
+	return parse(skb, 0, p);
+}
+
+// eligible refuses odd packets, and UDP under GSO. That is a batch of datagrams or
+// a tunnel, and its size on the wire cannot be told from here.
 static __always_inline bool eligible(struct __sk_buff *skb, const struct packet *p)
 {
-	return p->tuple.proto == IPPROTO_TCP || !skb->gso_size;
+	return !p->odd && (p->tuple.proto == IPPROTO_TCP || !skb->gso_size);
 }
 
 static __always_inline bool fits(struct __sk_buff *skb, __u32 ifindex, __u32 size)
@@ -203,11 +255,11 @@ static __always_inline long store_ethernet(struct __sk_buff *skb, const struct p
 	return store(skb, 0, &eth, ETH_HLEN);
 }
 
-// translate applies a permit's NAT and hop count, to the packet and to p. After
-// a failure the packet is half rewritten.
-static __always_inline bool translate(struct __sk_buff *skb, struct packet *p, const struct permit *l)
+// translate applies NAT and a permit's hop count, to the packet and to p. After a
+// failure the packet is half rewritten.
+static __always_inline bool translate(struct __sk_buff *skb, struct packet *p, const struct permit *l, const struct tuple *to)
 {
-	const struct tuple *from = &p->tuple, *to = &l->to;
+	const struct tuple *from = &p->tuple;
 	const bool tcp = from->proto == IPPROTO_TCP;
 	const __u32 l4 = ETH_HLEN + ip_header_len(from->v6);
 	const __u32 check = l4 + (tcp ? offsetof(struct tcp_header, check) : offsetof(struct udphdr, check));

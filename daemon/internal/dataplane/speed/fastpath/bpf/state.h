@@ -16,21 +16,24 @@
 #include <linux/pkt_cls.h>
 #include <linux/udp.h>
 
-#include <bpf/bpf_endian.h>
 #include <bpf/bpf_helpers.h>
 
-// NEXT leaves a packet to the next program, and in the end to the kernel. It
-// has the same value under tcx and clsact.
+#include <bpf/bpf_core_read.h>
+#include <bpf/bpf_endian.h>
+
+// NEXT leaves a packet to the next filter, and in the end to the kernel.
 #define NEXT TC_ACT_UNSPEC
 
-// A permit lasts this long after a packet got through netfilter.
-#define PERMIT_NS 1000000000ULL
+// A program and the functions that it is in share 512 bytes of stack. Those that
+// need much of it are not inlined, so that they take turns.
+#define OWN_FRAME __attribute__((noinline))
 
 // No path has an MTU below this, so a permit always covers packets of this size.
 #define SMALL_PACKET 512
 
 #define MAX_DOORS 4096
-#define MAX_PERMITS 32768
+#define MAX_LEASES 16384
+#define MAX_TALLIES 4096
 #define MAX_PEERS 131072
 
 // A packet that is left to the kernel carries a tag in skb->tc_index, which
@@ -40,6 +43,7 @@ enum tag {
 	TAG_NONE,
 	TAG_VXLAN_IN,  // VXLAN from a peer, on its way from uplink to tunnel
 	TAG_VXLAN_OUT, // on its way from tunnel to uplink
+	TAG_TOLD,      // queued again, behind its notes to conntrack
 	TAG_FIRST_DOOR // from here on, an index into doors
 };
 
@@ -69,27 +73,55 @@ struct tuple {
 	__u16 zero;
 };
 
-// A flow is one direction of a connection, as it arrives at one device.
-struct flow {
-	struct tuple tuple;
-	__u32 ifindex;
-};
-
 struct macs {
 	__u8 dst[ETH_ALEN], src[ETH_ALEN];
 } __attribute__((aligned(2)));
 
-// A permit says what the kernel did with a packet of a flow.
+// A permit says what the kernel did with a packet. It lasts a second.
 struct permit {
-	__u32 owner; // see find_permit
+	__u64 expires; // in jiffies, as all times are
 	__u32 generation;
-	__u64 expires;
-	struct tuple to; // after NAT
-	struct macs macs;
+	__u32 in; // the ifindex at which it arrived
 	struct door out;
+	struct macs macs;
 	__u16 size; // of the largest packet that got through
 	__u8 hops;  // 1 if it was routed, 0 if it was bridged
 	__u8 counter;
+};
+
+// A place is how far one direction of a TCP connection has come.
+struct place {
+	__u32 end;   // of what it has sent
+	__u32 limit; // of what it may send
+	__u32 ack;   // of what it has received
+};
+
+// A flow is one direction of a connection.
+struct flow {
+	struct tuple tuple; // before NAT
+	struct permit permit;
+	struct place place;
+	__u32 reach; // the furthest end that conntrack can be told of
+	__u8 scale;  // of the windows that it announces
+	bool met;    // a program has seen it come in
+	bool paused; // while a packet of it is on the kernel's path
+};
+
+// A lease is a busy connection that the programs have on loan from conntrack.
+struct lease {
+	struct bpf_spin_lock lock;
+	__u32 untold; // TCP packets that conntrack has missed
+	__u64 entry;  // conntrack's, or NO_ENTRY or ENDING
+	struct flow flows[2]; // original, reply
+	__u8 last;	      // the flow of the last packet that was missed
+	bool hurried;	      // conntrack may have the entry on a short timeout
+	bool due;	      // a sweep is to end it
+};
+
+// A tally counts the packets of a flow that has no lease.
+struct tally {
+	__u64 until;
+	__u32 flow, packets;
 };
 
 struct tunnel {
@@ -105,9 +137,10 @@ struct settings {
 	__u32 generation; // raising it ends every permit
 	__u32 bridge;
 	__u32 any_direct;
-	__u32 established_ms, close_ms; // conntrack's timeouts
-	__u32 port_min, port_range;     // of VXLAN's source ports
-	struct tunnel tunnels[2];       // by underlay family: IPv4, IPv6
+	__u32 on_trial;		    // only the self-check may skip the tunnel devices
+	__u32 hz;		    // jiffies in a second
+	__u32 port_min, port_range; // of VXLAN's source ports
+	struct tunnel tunnels[2];   // by underlay family: IPv4, IPv6
 };
 
 struct vtep_key {
@@ -163,9 +196,22 @@ MAP(vteps, BPF_MAP_TYPE_HASH, struct vtep_key, struct vtep, MAX_PEERS, BPF_F_NO_
 MAP(direct, BPF_MAP_TYPE_LPM_TRIE, struct prefix, __u8, MAX_PEERS, BPF_F_NO_PREALLOC);
 
 // Written by the programs.
-MAP(permits, BPF_MAP_TYPE_LRU_HASH, struct flow, struct permit, MAX_PERMITS, 0);
+MAP(leases, BPF_MAP_TYPE_ARRAY, __u32, struct lease, MAX_LEASES, 0);
+MAP(flows, BPF_MAP_TYPE_HASH, struct tuple, __u32, 2 * MAX_LEASES, 0); // twice the lease's slot, plus the direction
+MAP(tallies, BPF_MAP_TYPE_ARRAY, __u32, struct tally, MAX_TALLIES, 0);
 MAP(stations, BPF_MAP_TYPE_LRU_HASH, __u64, __u32, MAX_DOORS, 0); // ifindex by MAC
 MAP(counters, BPF_MAP_TYPE_PERCPU_ARRAY, __u32, __u64, COUNTERS, 0);
+
+// Raising this ends every permit too.
+static volatile __u32 alarms;
+
+// No permit is granted from this time on. Each sweep of the daemon's puts it off.
+static volatile __u64 duty_ends;
+
+static __always_inline __u32 generation(const struct settings *s)
+{
+	return s->generation + alarms;
+}
 
 static __always_inline struct settings *get_settings(void)
 {
@@ -185,6 +231,31 @@ static __always_inline void count(__u32 counter)
 static __always_inline bool same_addr(const struct addr *a, const struct addr *b)
 {
 	return !((a->w[0] ^ b->w[0]) | (a->w[1] ^ b->w[1]) | (a->w[2] ^ b->w[2]) | (a->w[3] ^ b->w[3]));
+}
+
+static __always_inline bool same_tuple(const struct tuple *a, const struct tuple *b)
+{
+	return same_addr(&a->src, &b->src) && same_addr(&a->dst, &b->dst) && a->ports == b->ports && a->proto == b->proto;
+}
+
+static __always_inline void reverse(struct tuple *r, const struct tuple *t)
+{
+	*r = *t;
+	r->src = t->dst;
+	r->dst = t->src;
+	r->sport = t->dport;
+	r->dport = t->sport;
+}
+
+// after compares TCP's sequence numbers, which wrap.
+static __always_inline bool after(__u32 a, __u32 b)
+{
+	return (__s32)(b - a) < 0;
+}
+
+static __always_inline __u32 later(__u32 a, __u32 b)
+{
+	return after(a, b) ? a : b;
 }
 
 // mac_number needs mac aligned to two bytes.

@@ -18,6 +18,10 @@
 #define KEEP_OFFLOADS (BPF_F_ADJ_ROOM_FIXED_GSO | BPF_F_ADJ_ROOM_NO_CSUM_RESET)
 #define VXLAN_HAS_VNI bpf_htonl(1 << 27)
 
+// The self-check's packets go from the first port to the second.
+#define TRIAL_PORT bpf_htons(10)
+#define DISCARD_PORT bpf_htons(9)
+
 struct vxlan_header {
 	__be32 flags, vni;
 };
@@ -43,6 +47,18 @@ static __always_inline struct vtep *find_vtep(const __u8 *mac, bool v6)
 	return bpf_map_lookup_elem(&vteps, &key);
 }
 
+// gets_out reports whether the tunnel with this ifindex is known to carry a packet
+// as large as p. If it does not, only the kernel's path tells the sender.
+static __always_inline bool gets_out(const struct settings *s, const struct packet *p, __u32 ifindex, __u64 now)
+{
+	const struct vtep *v = find_vtep(p->macs.dst, ifindex == s->tunnels[1].ifindex);
+
+	// Past an uplink that is no door, nothing can be known.
+	if (!v || !bpf_map_lookup_elem(&tags, &v->uplink))
+		return true;
+	return now < v->out_expires && v->generation == generation(s) && p->size <= v->size;
+}
+
 // parse_inner reads what outer carries, if it is a packet of tunnel t.
 static __always_inline bool parse_inner(struct __sk_buff *skb, const struct tunnel *t, const struct packet *outer,
 					struct packet *inner, const bool v6)
@@ -58,20 +74,21 @@ static __always_inline bool parse_inner(struct __sk_buff *skb, const struct tunn
 
 // remember_outer renews the outgoing permit of a peer from a packet that the
 // kernel has encapsulated, filtered and routed.
-static __always_inline void remember_outer(struct __sk_buff *skb, const struct settings *s, const struct packet *outer,
-					   const bool v6)
+static OWN_FRAME void remember_outer(struct __sk_buff *skb, const struct settings *s, const struct packet *outer)
 {
+	const bool v6 = outer->tuple.v6;
+	const __u32 current = generation(s);
 	struct packet inner;
 	struct vtep *v;
 	__u64 now;
 
-	if (!parse_inner(skb, &s->tunnels[v6], outer, &inner, v6))
+	if (!(v6 ? parse_inner(skb, &s->tunnels[1], outer, &inner, true) : parse_inner(skb, &s->tunnels[0], outer, &inner, false)))
 		return;
 	v = find_vtep(inner.macs.dst, v6);
 	if (!v || !same_addr(&v->remote, &outer->tuple.dst))
 		return;
-	now = bpf_ktime_get_coarse_ns();
-	if (now < v->out_expires && v->generation == s->generation && inner.size <= v->size)
+	now = bpf_jiffies64();
+	if (now >= duty_ends || (now < v->out_expires && v->generation == current && inner.size <= v->size))
 		return;
 	v->uplink = skb->ifindex;
 	v->local = outer->tuple.src;
@@ -81,8 +98,8 @@ static __always_inline void remember_outer(struct __sk_buff *skb, const struct s
 	v->frag_off = outer->frag_off;
 	v->size = covered(inner.size);
 	asm volatile("" ::: "memory");
-	v->generation = s->generation;
-	v->out_expires = now + PERMIT_NS;
+	v->generation = current;
+	v->out_expires = now + s->hz;
 }
 
 // outer_checksum is UDP's checksum over IPv6. It reads no payload: the inner
@@ -119,7 +136,7 @@ static __always_inline int encapsulate_in(struct __sk_buff *skb, const struct se
 	__u32 hash;
 	__u8 tos;
 
-	if (!v || now >= v->out_expires || v->generation != s->generation || p->size > v->size || total > t->max_len)
+	if (!v || now >= v->out_expires || v->generation != generation(s) || p->size > v->size || total > t->max_len)
 		return NEXT;
 	// IPv6 needs an outer checksum, and BPF cannot ask GSO for one.
 	if (v6 && (skb->gso_size || p->no_checksum))
@@ -183,9 +200,13 @@ static __always_inline int encapsulate_in(struct __sk_buff *skb, const struct se
 
 // encapsulate sends a packet as the tunnel with this ifindex would, with p's
 // MACs inside. It returns NEXT if it has left the packet as it was.
-static __always_inline int encapsulate(struct __sk_buff *skb, const struct settings *s, const struct packet *p,
-				       __u32 ifindex, __u64 now)
+static OWN_FRAME int encapsulate(struct __sk_buff *skb, const struct settings *s, const struct packet *p, __u32 ifindex)
 {
+	const __u64 now = bpf_jiffies64();
+
+	// The answer to a peer's self-check must not depend on this node's programs.
+	if (s->on_trial ? p->tuple.sport != TRIAL_PORT : p->tuple.sport == DISCARD_PORT)
+		return NEXT;
 	if (ifindex == s->tunnels[0].ifindex)
 		return encapsulate_in(skb, s, p, now, false);
 	if (ifindex == s->tunnels[1].ifindex)
@@ -211,10 +232,12 @@ static __always_inline __u32 decapsulate(struct __sk_buff *skb, const struct set
 	if (!v || !same_addr(&v->remote, &outer->tuple.src))
 		return 0;
 	// The device also knows how to pass a congestion mark on.
-	if (now >= v->in_expires || (outer->tos & ECN_MASK) == ECN_CE) {
+	if (now >= v->in_expires || now >= duty_ends || (outer->tos & ECN_MASK) == ECN_CE) {
 		skb->tc_index = TAG_VXLAN_IN;
 		return 0;
 	}
+	if (s->on_trial && inner->tuple.dport != TRIAL_PORT)
+		return 0;
 
 	if (inner->tuple.v6 != v6)
 		flags |= v6 ? DECAP_L3_IPV4 : DECAP_L3_IPV6;

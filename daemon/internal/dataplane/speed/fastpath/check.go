@@ -1,0 +1,143 @@
+package fastpath
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"os"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"k3snet.io/k3snet/internal/inet"
+	"k3snet.io/k3snet/internal/kernel/packet"
+)
+
+// The self-check sends TCP segments to a closed port of a peer, whose kernel
+// answers with a RST. Those from trialPort skip the VXLAN device both ways, and
+// those from controlPort do not.
+const (
+	discardPort, trialPort, controlPort = 9, 10, 11
+
+	checkRounds, failedRounds = 6, 3
+	answerWithin              = 500 * time.Millisecond
+	ethernetSize, tcpSize     = 14, 20
+)
+
+// ErrUnchecked means that the self-check has shown nothing either way.
+var ErrUnchecked = errors.New("no peer answers the self-check")
+
+// A Target is a way through a tunnel, between the addresses on its two devices.
+type Target struct {
+	Node     string
+	Tunnel   int
+	From, To netip.Addr
+	FromMAC  inet.MAC
+	ToMAC    inet.MAC
+	MTU      int
+}
+
+// Check returns nil if one of the targets answers what the programs encapsulate.
+// It needs a State that is OnTrial.
+func (f *FastPath) Check(ctx context.Context, targets []Target) error {
+	var lost error
+	for round, failed := 0, 0; round < checkRounds && ctx.Err() == nil; round++ {
+		err := f.try(targets[round%len(targets)])
+		if err == nil {
+			return nil
+		} else if !errors.Is(err, ErrUnchecked) {
+			lost = err
+			failed++
+		}
+		if failed == failedRounds {
+			return lost
+		}
+	}
+	return ErrUnchecked
+}
+
+func (f *FastPath) try(t Target) error {
+	s, err := packet.Open()
+	if err != nil {
+		return err
+	}
+	defer s.Close()
+	before, err := f.Counters()
+	if err != nil {
+		return err
+	}
+	// This also earns the peer's permits.
+	if t.ask(s, controlPort, 3) != nil {
+		return ErrUnchecked
+	}
+	for _, c := range []struct {
+		what     string
+		segments int
+	}{{"a full-sized packet", 1}, {"a packet for the NIC to segment", 3}} {
+		if err := t.ask(s, trialPort, c.segments); errors.Is(err, os.ErrDeadlineExceeded) {
+			return fmt.Errorf("node %s answers the VXLAN device, but not %s from the fast path", t.Node, c.what)
+		} else if err != nil {
+			return ErrUnchecked // the tunnel has gone
+		}
+	}
+	if after, err := f.Counters(); err != nil || after.Encapsulated == before.Encapsulated {
+		return ErrUnchecked
+	}
+	return nil
+}
+
+// ask sends full segments, and waits for the answer.
+func (t Target) ask(s *packet.Socket, port uint16, segments int) error {
+	family, token := inet.FamilyOf(t.To), rand.Uint32()
+	ethertype, ipSize := [2]uint16{unix.ETH_P_IP, unix.ETH_P_IPV6}[family], [2]int{20, 40}[family]
+	tcp, segment := ethernetSize+ipSize, t.MTU-ipSize-tcpSize
+	// A RST has the number that was acknowledged as its own.
+	if err := s.Listen(t.Tunnel, ethertype, tcp+4, token); err != nil {
+		return err
+	}
+	frame := slices.Concat(t.ToMAC[:], t.FromMAC[:], be16(ethertype), t.packet(port, token, segments*segment))
+	if err := s.SendTCP(t.Tunnel, ethertype, frame, tcp, segment); err != nil {
+		return err
+	}
+	for deadline := time.Now().Add(answerWithin); ; {
+		answer, err := s.Receive(deadline)
+		if err != nil || len(answer) >= tcp+tcpSize && binary.BigEndian.Uint32(answer[tcp+4:]) == token {
+			return err
+		}
+	}
+}
+
+// packet returns an IP packet whose TCP checksum is yet to be completed.
+func (t Target) packet(port uint16, ack uint32, payload int) []byte {
+	const ttl, plainACK, window = 64, tcpSize/4<<12 | 0x10, 1
+	size, addresses := uint16(tcpSize+payload), slices.Concat(t.From.AsSlice(), t.To.AsSlice())
+	ip := slices.Concat(be16(6<<12, 0, size, unix.IPPROTO_TCP<<8|ttl), addresses)
+	if t.To.Is4() {
+		ip = slices.Concat(be16(0x4500, 20+size, 0, 0, ttl<<8|unix.IPPROTO_TCP, 0), addresses)
+		copy(ip[10:], be16(^sum(ip)))
+	}
+	pseudo := sum(slices.Concat(addresses, be16(unix.IPPROTO_TCP, size)))
+	tcp := be16(port, discardPort, 0, 0, uint16(ack>>16), uint16(ack), plainACK, window, pseudo, 0)
+	return slices.Concat(ip, tcp, make([]byte, payload))
+}
+
+func be16(words ...uint16) (b []byte) {
+	for _, w := range words {
+		b = binary.BigEndian.AppendUint16(b, w)
+	}
+	return b
+}
+
+// sum adds up an even number of bytes in ones' complement.
+func sum(b []byte) uint16 {
+	var total uint32
+	for word := range slices.Chunk(b, 2) {
+		total += uint32(binary.BigEndian.Uint16(word))
+		total = total&0xffff + total>>16
+	}
+	return uint16(total)
+}
