@@ -25,6 +25,7 @@ type section struct {
 
 var sections = []section{
 	{"pods", "ADD and DEL, through libcni", benchPods},
+	{"bridge", "A conflist for the reference bridge plugin, which stands in the second column", benchBridge},
 	{"full", "A node that fills up with pods, dual stack", benchFullNode},
 	{"nodes", "The daemon, against a real API server", benchNodes},
 	{"peers", "The daemon, from a nodes file", benchPeers},

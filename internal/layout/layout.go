@@ -41,6 +41,8 @@ const PolicyLogGroup = 107
 const (
 	DaemonTable   = "k3snet"
 	HostPortTable = "k3snet-hostports"
+	// MasqueradeTable serves the networks that set ipMasq.
+	MasqueradeTable = "k3snet-ipmasq"
 	// PolicyTable exists in the families inet and bridge.
 	PolicyTable = "k3snet-policy"
 	// MulticastTable exists in the families netdev and bridge.

@@ -22,7 +22,7 @@ func (op *operation) audit(store *ipam.Store, reclaim bool) (s survey, changed b
 		_ = files.Write(announceFlag, nil, stateMode)
 	}
 	// Without ranges it is not known which addresses need a lease.
-	coversEveryPod := !s.unsure && len(op.ranges) > 0 && store.Dir == op.leases()
+	coversEveryPod := !s.unsure && len(op.pools) > 0 && store.Dir == op.leases()
 	store.Sealed = store.Sealed || coversEveryPod
 	var errs []error
 	for a, owner := range s.lost {
@@ -37,6 +37,9 @@ func (op *operation) audit(store *ipam.Store, reclaim bool) (s survey, changed b
 		// No rule may lead to an address when its next pod gets it.
 		owner := s.leases[a]
 		err := op.ports.Remove(op.ctx, Attachment(owner).veth())
+		if err == nil {
+			err = op.forgetStandIn(Attachment(owner).veth())
+		}
 		if pod := leftovers.Pod(owner.ContainerID); err == nil && store.Dir == nodeLeases && pod.HasState() {
 			err = pod.Remove(op.ctx, op.links, op.nft, true)
 		}
@@ -49,7 +52,23 @@ func (op *operation) audit(store *ipam.Store, reclaim bool) (s survey, changed b
 	return s, len(s.lost)+len(s.dead) > 0, errors.Join(errs...)
 }
 
-// sweep removes the IFB devices and records of our pods whose veth is gone.
+// forgetStandIn removes what sweep has left of a dead pod of this network.
+func (op *operation) forgetStandIn(veth string) error {
+	if !op.StandIn {
+		return nil
+	}
+	rec, _ := readRecord(veth)
+	if rec.Network != "" && rec.Network != op.Name {
+		return nil
+	}
+	if err := op.unmasquerade(veth, rec); err != nil {
+		return err
+	}
+	return files.Remove(recordPath(veth))
+}
+
+// sweep removes the IFB devices and records of our pods whose veth is gone. A stand-in's
+// record stays for its own network, which has more to undo.
 func (op *operation) sweep(links []rtnl.Link) (changed bool, err error) {
 	listed := make(map[string]bool, len(links))
 	for _, l := range links {
@@ -66,7 +85,10 @@ func (op *operation) sweep(links []rtnl.Link) (changed bool, err error) {
 		}
 	}
 	for _, veth := range veths {
-		if dead(veth) {
+		if !dead(veth) {
+			continue
+		}
+		if rec, _ := readRecord(veth); !rec.StandIn {
 			errs = append(errs, files.Remove(recordPath(veth)))
 		}
 	}

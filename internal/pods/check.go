@@ -46,7 +46,10 @@ func (n Network) Check(req Request, want Result) (faults []string, err error) {
 		return nil, err
 	}
 	c.rec, _ = readRecord(c.port.Name)
-	err = errors.Join(ns.Do(c.inside), c.onBridge(), c.extras())
+	err = errors.Join(ns.Do(c.inside), c.onBridge(), c.masqueraded(), c.extras())
+	if err == nil && n.Delegate != nil {
+		_, err = n.Delegate.Run("CHECK", ipam.Owner(req.Attachment))
+	}
 	return c.faults, err
 }
 
@@ -99,13 +102,14 @@ func (c *checker) inside(pod *rtnl.Conn) error {
 			return h.Prefix.Addr() == a && (i >= len(c.want.Addresses) || h.Prefix == c.want.Addresses[i].Prefix)
 		}), "the pod's %s lacks the address %s", name, a)
 	}
-	routes, err := pod.AllRoutes(func(r rtnl.Route) bool { return r.Gateway.IsValid() })
+	routes, err := pod.AllRoutes(func(r rtnl.Route) bool { return r.Gateway.IsValid() || c.StandIn })
 	if err != nil {
 		return err
 	}
 	for _, want := range c.want.Routes {
-		c.expect(slices.ContainsFunc(routes, func(r rtnl.Route) bool { return r.Dst == want.To && r.Gateway == want.Via }),
-			"the pod lacks the route to %s via %s", want.To, want.Via)
+		wanted := rtnl.Route{Dst: want.To, Gateway: want.Via}
+		matches := func(r rtnl.Route) bool { return r.Dst == want.To && (r.Gateway == want.Via || !want.Via.IsValid()) }
+		c.expect(slices.ContainsFunc(routes, matches), "the pod lacks the %s", wanted)
 	}
 	return nil
 }
@@ -117,11 +121,14 @@ func (c *checker) onBridge() error {
 		leases = c.rec.Leases
 	}
 	// With no range, the daemon has not said what the node should be.
-	known := len(c.ranges) > 0
+	known := len(c.pools) > 0 || c.StandIn
 	if tag, ok := bridge.TagOf(c.port); ok && !known {
 		name = tag.Bridge
 	}
 	for _, a := range c.addresses {
+		if c.StandIn && len(c.pools) == 0 {
+			break // the leases are not ours
+		}
 		owner, _ := leases.Owner(a)
 		c.expect(owner.Is(ipam.Owner(c.req.Attachment)), "the lease for %s in %s is missing, or is not this container's", a, leases)
 		c.expect(!known || c.inRange(a), "%s is outside the node's pod ranges, whose gateways are now %v: recreate the pod",
@@ -140,9 +147,19 @@ func (c *checker) onBridge() error {
 	c.expect(br.Promiscuous || !c.bridge.Promiscuous, "the bridge %s is not promiscuous", name)
 	have, err := c.links.Addresses(br.Index)
 	for _, a := range c.want.Addresses {
-		c.expect(err != nil || !a.Gateway.IsValid() || bridge.HasAddress(have, netip.PrefixFrom(a.Gateway, a.Prefix.Bits())),
+		needed := a.Gateway.IsValid() && c.isGateway()
+		c.expect(err != nil || !needed || bridge.HasAddress(have, netip.PrefixFrom(a.Gateway, a.Prefix.Bits())),
 			"the bridge %s lacks the gateway address %s", name, a.Gateway)
 	}
+	return err
+}
+
+func (c *checker) masqueraded() error {
+	if c.rec.Masquerade == "" {
+		return nil
+	}
+	rules, err := c.masquerade.Count(c.ctx, c.rec.Masquerade, c.port.Name)
+	c.expect(err != nil || rules >= len(c.rec.Addresses), "the pod's rules for ipMasq are missing")
 	return err
 }
 

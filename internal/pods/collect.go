@@ -8,11 +8,12 @@ import (
 	"k3snet.io/k3snet/internal/flannel/leftovers"
 	"k3snet.io/k3snet/internal/kernel/files"
 	"k3snet.io/k3snet/internal/layout"
+	"k3snet.io/k3snet/internal/pods/ipam"
 )
 
 // reclaim frees what dead pods have left.
 func (op *operation) reclaim() (survey, error) {
-	if !files.Exists(string(op.leases())) && len(op.ranges) == 0 {
+	if !files.Exists(string(op.leases())) && len(op.pools) == 0 {
 		return survey{}, nil
 	}
 	store, err := op.leases().Open(op.ctx)
@@ -35,7 +36,7 @@ func (n Network) Collect(valid []Attachment) error {
 	s, err := op.reclaim()
 	errs := []error{err}
 	if valid == nil {
-		return err
+		return errors.Join(err, op.detachDead())
 	}
 
 	// Several network names can share the node's leases. What has no record
@@ -70,5 +71,23 @@ func (n Network) Collect(valid []Attachment) error {
 			}
 		}
 	}
+	if n.Delegate != nil {
+		_, err := n.Delegate.Run("GC", ipam.Owner{})
+		errs = append(errs, err)
+	}
 	return errors.Join(errs...)
+}
+
+// detachDead finds a stand-in's dead pods by their records, since they may have no lease of ours.
+func (op *operation) detachDead() error {
+	if !op.StandIn {
+		return nil
+	}
+	veths, err := recordedVeths()
+	for _, veth := range veths {
+		if rec, _ := readRecord(veth); rec.Network == op.Name && !op.mayBeInUse(veth) {
+			err = errors.Join(err, op.detach(rec.attachment()))
+		}
+	}
+	return err
 }

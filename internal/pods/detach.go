@@ -38,13 +38,25 @@ func (op *operation) detach(a Attachment) error {
 	if rec.HostPorts {
 		portErr = op.ports.Remove(op.ctx, veth)
 	}
+	masqueradeErr := op.unmasquerade(veth, rec)
 	vethErr := op.deleteLink(veth)
 	if rec.Limits.FromPod.Rate > 0 {
 		ifbErr = op.deleteLink(bridge.IFBName(veth))
 	}
-	if err := errors.Join(portErr, vethErr, ifbErr); err != nil {
+	if err := errors.Join(portErr, masqueradeErr, vethErr, ifbErr); err != nil {
 		return err
 	}
+	if err := errors.Join(op.undelegate(a, rec), op.releaseRecorded(rec)); err != nil {
+		return err
+	}
+	return files.Remove(recordPath(veth))
+}
+
+func (op *operation) releaseRecorded(rec record) error {
+	if rec.Leases == "" {
+		return nil
+	}
+	a := rec.attachment()
 	store, err := rec.Leases.Open(op.ctx)
 	if err != nil {
 		return err
@@ -57,11 +69,9 @@ func (op *operation) detach(a Attachment) error {
 	}
 	if rec.Leases == nodeLeases {
 		// A rollback leaves this file, so that flannel passes DEL on to us.
-		if err := leftovers.Pod(a.ContainerID).RemoveState(); err != nil {
-			return err
-		}
+		return leftovers.Pod(a.ContainerID).RemoveState()
 	}
-	return files.Remove(recordPath(veth))
+	return nil
 }
 
 // releaseOne frees an address that a had, unless it has gone to another pod.
@@ -106,7 +116,8 @@ func (op *operation) deleteLink(name string) error {
 // one from before a reboot, one that flannel made, or one already deleted.
 func (op *operation) detachUnrecorded(a Attachment) error {
 	veth := a.veth()
-	if err := errors.Join(op.ports.Remove(op.ctx, veth), op.deleteLink(veth), op.deleteLink(bridge.IFBName(veth))); err != nil {
+	rulesErr := errors.Join(op.ports.Remove(op.ctx, veth), op.unmasquerade(veth, record{}))
+	if err := errors.Join(rulesErr, op.deleteLink(veth), op.deleteLink(bridge.IFBName(veth))); err != nil {
 		return err
 	}
 	// A runtime may leave ipRanges out of a DEL, which hides that the network
@@ -116,7 +127,7 @@ func (op *operation) detachUnrecorded(a Attachment) error {
 			return err
 		}
 	}
-	return files.Remove(recordPath(veth))
+	return errors.Join(op.undelegate(a, record{}), files.Remove(recordPath(veth)))
 }
 
 func (op *operation) detachFrom(dir ipam.Dir, a Attachment) error {

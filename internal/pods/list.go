@@ -107,7 +107,7 @@ type RangeUsage struct {
 func Usage(n layout.PodSettings) ([]RangeUsage, error) { return Network{PodSettings: n}.usage() }
 
 func (n Network) usage() ([]RangeUsage, error) {
-	_, ranges, err := n.resolve()
+	_, pools, err := n.resolve()
 	if err != nil {
 		return nil, err
 	}
@@ -116,7 +116,7 @@ func (n Network) usage() ([]RangeUsage, error) {
 		return nil, err
 	}
 	var usage []RangeUsage
-	for _, r := range ranges {
+	for _, r := range slices.Concat(pools...) {
 		u := RangeUsage{CIDR: r.Subnet, Free: r.Size()}
 		for _, a := range leased {
 			if r.Contains(a) {
@@ -132,6 +132,7 @@ func (n Network) usage() ([]RangeUsage, error) {
 // Status returns nil if Attach could serve a pod. A full range counts against a
 // standalone network only: the kubelet would turn the node NotReady and have its
 // healthy pods evicted, and the daemon reports a full range in gentler ways.
+// Nor does it count against a stand-in, since it does not under host-local.
 func (n Network) Status() error {
 	op, err := n.open(context.Background())
 	if err != nil {
@@ -143,7 +144,11 @@ func (n Network) Status() error {
 			return err
 		}
 	}
-	if !n.Standalone {
+	if n.Delegate != nil {
+		_, err := n.Delegate.Run("STATUS", ipam.Owner{})
+		return err
+	}
+	if !n.Standalone || n.StandIn {
 		return nil
 	}
 	usage, err := n.usage()

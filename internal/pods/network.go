@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/containernetworking/cni/pkg/types"
+
 	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/internal/pods/bridge"
 	"k3snet.io/k3snet/internal/pods/ipam"
@@ -33,6 +35,9 @@ type Network struct {
 	DataDir    string
 	// Ranges, if there are any, stand in for PodCIDRs.
 	Ranges []Range
+	// StandIn makes a standalone network do as the reference bridge plugin does, with those settings.
+	StandIn bool
+	Reference
 }
 
 // Range is a subnet, with optional bounds and gateway.
@@ -74,6 +79,14 @@ type Result struct {
 	Routes            []Route
 }
 
+// Attached adds to a Result what only the CNI protocol has room for.
+type Attached struct {
+	Result
+	// Listed are the Result's routes, as the network spells them.
+	Listed []*types.Route
+	DNS    types.DNS
+}
+
 // Interface is a link.
 type Interface struct {
 	Name string
@@ -111,8 +124,8 @@ func (n Network) Validate() error {
 }
 
 // resolve checks the settings and returns what they ask for. The bridge's name is set in any case.
-func (n Network) resolve() (bridge.Config, []ipam.Range, error) {
-	cfg := bridge.Config{Name: cmp.Or(n.Bridge, layout.Bridge), MTU: cmp.Or(n.MTU, 1500), BigTCP: n.BigTCP}
+func (n Network) resolve() (bridge.Config, []ipam.Pool, error) {
+	cfg := bridge.Config{Name: cmp.Or(n.Bridge, layout.Bridge), MTU: cmp.Or(n.MTU, 1500), BigTCP: n.BigTCP, Shared: n.StandIn}
 	if !isBridgeName(cfg.Name) {
 		return cfg, nil, invalidf("bridge %.40q is not a link name: use at most 15 letters, digits, '-', '_' and '.'", cfg.Name)
 	}
@@ -132,11 +145,21 @@ func (n Network) resolve() (bridge.Config, []ipam.Range, error) {
 	if !slices.Contains([]string{"", "nftables", "iptables"}, n.Firewall) {
 		return cfg, nil, invalidf("firewall %.40q is not nftables or iptables", n.Firewall)
 	}
-	ranges, err := n.completeRanges(cfg.MTU)
-	for _, r := range ranges {
-		cfg.Gateways = append(cfg.Gateways, netip.PrefixFrom(r.Gateway, r.Subnet.Bits()))
+	cfg.Promiscuous = cfg.Promiscuous || n.PromiscMode
+	complete := n.completeRanges
+	if n.StandIn {
+		complete = n.completePools
 	}
-	return cfg, ranges, err
+	pools, err := complete()
+	var gateways []netip.Prefix
+	for _, r := range slices.Concat(pools...) {
+		if r.Gateway.Is6() && cfg.MTU < bridge.MinMTU6 {
+			return cfg, nil, invalidf("mtu %d is too small for the IPv6 range %s, which needs %d", cfg.MTU, r.Subnet, bridge.MinMTU6)
+		}
+		gateways = append(gateways, netip.PrefixFrom(r.Gateway, r.Subnet.Bits()))
+	}
+	cfg.Gateways = gateways
+	return cfg, pools, err
 }
 
 func isBridgeName(name string) bool {
@@ -145,28 +168,26 @@ func isBridgeName(name string) bool {
 	return len(name) <= maxLinkName && !reserved && strings.Trim(name, allowed) == ""
 }
 
-func (n Network) completeRanges(mtu int) ([]ipam.Range, error) {
+// completeRanges makes each range a pool.
+func (n Network) completeRanges() ([]ipam.Pool, error) {
 	wanted := n.Ranges
 	if len(wanted) == 0 {
 		for _, p := range n.PodCIDRs {
 			wanted = append(wanted, Range{Subnet: p})
 		}
 	}
-	var ranges []ipam.Range
+	var pools []ipam.Pool
 	for _, w := range wanted {
 		r, err := ipam.Range(w).Complete()
 		if err != nil {
 			return nil, invalidf("pod range: %w", err)
 		}
-		if slices.ContainsFunc(ranges, func(o ipam.Range) bool { return o.Gateway.Is4() == r.Gateway.Is4() }) {
+		if slices.ContainsFunc(pools, func(o ipam.Pool) bool { return o[0].Gateway.Is4() == r.Gateway.Is4() }) {
 			return nil, invalidf("pod range %s is the second of its family: give at most one IPv4 and one IPv6 range", r.Subnet)
 		}
-		if r.Gateway.Is6() && mtu < bridge.MinMTU6 {
-			return nil, invalidf("mtu %d is too small for the IPv6 range %s, which needs %d", mtu, r.Subnet, bridge.MinMTU6)
-		}
-		ranges = append(ranges, r)
+		pools = append(pools, ipam.Pool{r})
 	}
 	// IPv4 first, as flannel has it: the cursor files are numbered in this order.
-	slices.SortFunc(ranges, func(a, b ipam.Range) int { return a.Gateway.Compare(b.Gateway) })
-	return ranges, nil
+	slices.SortFunc(pools, func(a, b ipam.Pool) int { return a[0].Gateway.Compare(b[0].Gateway) })
+	return pools, nil
 }

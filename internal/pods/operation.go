@@ -15,18 +15,20 @@ import (
 	"k3snet.io/k3snet/internal/pods/bridge"
 	"k3snet.io/k3snet/internal/pods/hostport"
 	"k3snet.io/k3snet/internal/pods/ipam"
+	"k3snet.io/k3snet/internal/pods/masquerade"
 )
 
 // An operation is one call of this package: a network's settings, with sockets to the kernel.
 type operation struct {
 	Network
 	// ctx ends the waits for locks and programs.
-	ctx    context.Context
-	bridge bridge.Config
-	ranges []ipam.Range
-	links  *rtnl.Conn
-	nft    *nft.Conn
-	ports  hostport.Table
+	ctx        context.Context
+	bridge     bridge.Config
+	pools      []ipam.Pool
+	links      *rtnl.Conn
+	nft        *nft.Conn
+	ports      hostport.Table
+	masquerade masquerade.Rules
 	// children lets go of the processes that are finishing deletions.
 	children []func()
 }
@@ -34,11 +36,11 @@ type operation struct {
 // nodeNetwork is the network that the daemon describes.
 func nodeNetwork(s layout.PodSettings) Network { return Network{PodSettings: s, Name: layout.Network} }
 
-// open is for operations that need sound settings, with a range.
+// open is for operations that need sound settings, with a range unless it is a stand-in's.
 func (n Network) open(ctx context.Context) (*operation, error) {
-	if _, ranges, err := n.resolve(); err != nil {
+	if _, pools, err := n.resolve(); err != nil {
 		return nil, err
-	} else if len(ranges) == 0 {
+	} else if len(pools) == 0 && !n.StandIn {
 		return nil, invalidf("the node has no pod range")
 	}
 	return n.openAnyway(ctx)
@@ -51,13 +53,12 @@ func (n Network) openAnyway(ctx context.Context) (*operation, error) {
 		return nil, err
 	}
 	op := &operation{Network: n, ctx: ctx, links: links, nft: &nft.Conn{}}
-	op.bridge, op.ranges, _ = n.resolve()
-	if n.Standalone {
-		op.bridge.OtherNetwork = func(veth string) bool {
-			rec, ok := readRecord(veth)
-			return ok && rec.Network != n.Name
-		}
+	op.bridge, op.pools, _ = n.resolve()
+	op.bridge.OtherNetwork = func(veth string) bool {
+		rec, ok := readRecord(veth)
+		return ok && (rec.StandIn || n.Standalone && rec.Network != n.Name)
 	}
+	op.masquerade = masquerade.Rules{NFT: op.nft}
 	hasFlannelPods := func() bool { return len(leftovers.Pods()) > 0 }
 	op.ports = hostport.Table{Links: links, NFT: op.nft, Bridge: op.bridge.Name, SharesLocalnet: hasFlannelPods}
 	return op, nil
@@ -74,6 +75,10 @@ func (op *operation) close() {
 
 // ensureBridge makes the bridge ready for pods.
 func (op *operation) ensureBridge() (rtnl.Link, bool, error) {
+	if op.StandIn {
+		br, err := bridge.EnsureShared(op.links, op.bridge)
+		return br, false, err
+	}
 	br, changed, err := bridge.Ensure(op.links, op.bridge)
 	if br.Index == 0 {
 		return br, changed, err
@@ -100,7 +105,7 @@ func (op *operation) listLinks() (links []rtnl.Link, complete bool, err error) {
 }
 
 func (op *operation) inRange(a netip.Addr) bool {
-	return slices.ContainsFunc(op.ranges, func(r ipam.Range) bool { return r.Contains(a) })
+	return slices.ContainsFunc(op.pools, func(p ipam.Pool) bool { return p.Contains(a) })
 }
 
 func (op *operation) tag(a Attachment) bridge.Tag {

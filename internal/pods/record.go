@@ -8,6 +8,7 @@ import (
 	"k3snet.io/k3snet/internal/kernel/files"
 	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/internal/pods/ipam"
+	"k3snet.io/k3snet/internal/pods/masquerade"
 	"k3snet.io/k3snet/internal/pods/shaping"
 )
 
@@ -30,6 +31,10 @@ type record struct {
 	MTU         int            `json:"mtu"`
 	HostPorts   bool           `json:"hostPorts,omitempty"`
 	Limits      shaping.Limits `json:"bandwidth,omitzero"`
+	// Only a stand-in's pod has these. It lacks Leases unless its IPAM is host-local.
+	StandIn    bool             `json:"standIn,omitempty"`
+	Masquerade masquerade.Place `json:"masquerade,omitempty"`
+	Delegate   *ipam.Delegate   `json:"delegate,omitempty"`
 }
 
 func (r record) attachment() Attachment { return Attachment{r.ContainerID, r.IfName} }
@@ -44,7 +49,7 @@ func (r record) write() error {
 // readRecord reports false for a record that is missing or damaged.
 func readRecord(veth string) (r record, ok bool) {
 	ok = files.ReadJSON(recordPath(veth), &r)
-	complete := r.Leases != "" && len(r.Addresses) > 0
+	complete := r.StandIn || r.Leases != "" && len(r.Addresses) > 0
 	if !ok || r.Version != formatVersion || r.attachment().veth() != veth || !complete {
 		return record{}, false
 	}

@@ -3,6 +3,7 @@ package pods
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 
 	"k3snet.io/k3snet/internal/flannel/leftovers"
@@ -35,11 +36,15 @@ func Owned(bridgeName string) ([]kernel.Item, error) {
 	}
 
 	items, portsErr := op.ports.Owned(op.ctx)
+	masqueraded, masqueradeErr := op.masquerade.Owned(op.ctx)
+	items = append(items, masqueraded...)
 	for _, l := range ownedLinks(s.links, br) {
 		items = append(items, n.item("link "+l.Name, func(op *operation) error { return op.links.DeleteLink(l) }))
 	}
 	dedupe, dedupeErr := op.nft.Owned(dedupeTable(op.bridge.Name))
 	items = append(items, dedupe...)
+	leases, leasesErr := n.standInLeases()
+	items = append(items, leases...)
 
 	paths := []string{recordDir, layout.NodeFile, announceFlag, mtuFile}
 	if ownsLeases(s, br) {
@@ -51,7 +56,19 @@ func Owned(bridgeName string) ([]kernel.Item, error) {
 		}
 	}
 	items = append(items, files.Items(paths...)...)
-	return append(items, files.EmptyDir(layout.LeaseRoot)), errors.Join(portsErr, dedupeErr)
+	return append(items, files.EmptyDir(layout.LeaseRoot)), errors.Join(portsErr, masqueradeErr, dedupeErr, leasesErr)
+}
+
+// standInLeases lists those of recorded pods. Their directories stay, since host-local may use them too.
+func (n Network) standInLeases() (items []kernel.Item, _ error) {
+	veths, err := recordedVeths()
+	for _, veth := range veths {
+		if rec, _ := readRecord(veth); rec.StandIn && rec.Leases != "" && files.Exists(string(rec.Leases)) {
+			name := fmt.Sprintf("leases %v in %s", rec.Addresses, rec.Leases)
+			items = append(items, n.item(name, func(op *operation) error { return op.releaseRecorded(rec) }))
+		}
+	}
+	return items, err
 }
 
 // item gives remove sockets of its own, since an item outlives the call that found it.
@@ -66,10 +83,19 @@ func (n Network) item(name string, remove func(*operation) error) kernel.Item {
 	}}
 }
 
-// ownedLinks picks our IFB devices and ports, and then the bridge, which is zero if there is none.
+// ownedLinks picks our IFB devices and ports, and then the bridges that nothing else is on,
+// and br, which is zero if there is none.
 func ownedLinks(links []rtnl.Link, br rtnl.Link) (owned []rtnl.Link) {
+	inUse := map[int]bool{}
 	for _, l := range links {
 		if _, isIFB := bridge.VethOf(l); isIFB || l.Kind == "veth" && ownsVeth(l, br) {
+			owned = append(owned, l)
+		} else {
+			inUse[l.Master] = true
+		}
+	}
+	for _, l := range links {
+		if bridge.WasMadeShared(l) && !inUse[l.Index] {
 			owned = append(owned, l)
 		}
 	}

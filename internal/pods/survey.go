@@ -161,8 +161,8 @@ func (m *matcher) matchByAddress(p *port) {
 }
 
 func (m *matcher) lacksLease(p *port) bool {
-	lacks := func(r ipam.Range) bool { return !slices.ContainsFunc(p.addresses, r.Contains) }
-	return len(p.addresses) == 0 || slices.ContainsFunc(m.op.ranges, lacks)
+	lacks := func(pool ipam.Pool) bool { return !slices.ContainsFunc(p.addresses, pool.Contains) }
+	return len(p.addresses) == 0 || slices.ContainsFunc(m.op.pools, lacks)
 }
 
 // assign gives a port the leases of the addresses inside its pod.

@@ -75,7 +75,10 @@ func (n Network) Validate() error { return n.inner().Validate() }
 
 // Attach connects a pod. When it succeeds the first packet gets through, and
 // when it fails it leaves nothing of the pod.
-func (n Network) Attach(req Request) (Result, error) { return n.inner().Attach(req) }
+func (n Network) Attach(req Request) (Result, error) {
+	made, err := n.inner().Attach(req)
+	return made.Result, err
+}
 
 // Detach removes all there is of an attachment, also of one that flannel made.
 // It can be repeated, and needs neither the pod's namespace nor any saved state.

@@ -2,11 +2,9 @@ package main
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
 	"net/netip"
 	"path/filepath"
 	"slices"
@@ -46,11 +44,15 @@ type config struct {
 	given   []string
 	wait    time.Duration
 	runtime object
+	// hostLocal says that a stand-in has that IPAM, which may name a resolvConf.
+	hostLocal  bool
+	resolvConf string
 }
 
 // parseConfig returns as much as it could read, even with an error: DEL must work
 // with any conflist.
-func parseConfig(conf object) (config, error) {
+func (c *call) parseConfig() (config, error) {
+	conf := c.conf
 	var (
 		cfg                                      config
 		name, bridge, hairpin, dataDir, firewall text
@@ -58,18 +60,19 @@ func parseConfig(conf object) (config, error) {
 		wait                                     = number(defaultWait / time.Second)
 		cidrs, portCIDRs                         []prefix
 		loopback, bigTCP                         flag
-		ipRanges                                 [][]struct {
-			Subnet                        prefix
-			RangeStart, RangeEnd, Gateway address
-		}
+		ipRanges                                 []rangeSet
 	)
+	cfg.StandIn = isStandIn(conf)
 	errs := []error{
-		refuseUnknown(conf), conf.get("name", &name), conf.get("bridge", &bridge), conf.get("mtu", &mtu),
-		conf.get("hairpinMode", &hairpin), conf.get("podCIDRs", &cidrs), conf.get("dataDir", &dataDir),
+		refuseUnknown(conf, cfg.StandIn), conf.get("name", &name), conf.get("bridge", &bridge), conf.get("mtu", &mtu),
+		conf.get("podCIDRs", &cidrs), conf.get("dataDir", &dataDir),
 		conf.get("firewall", &firewall), conf.get("hostPortAddresses", &portCIDRs), conf.get("hostPortLoopback", &loopback),
 		conf.get("bigTCP", &bigTCP), conf.get("daemonWaitSeconds", &wait), conf.get("runtimeConfig", &cfg.runtime),
 	}
 	errs = append(errs, cfg.runtime.get("ipRanges", &ipRanges))
+	if !cfg.StandIn {
+		errs = append(errs, conf.get("hairpinMode", &hairpin))
+	}
 	invalid := func(wrong bool, format string, args ...any) bool {
 		if wrong {
 			errs = append(errs, failf(types.ErrInvalidNetworkConfig, format, args...))
@@ -88,15 +91,12 @@ func parseConfig(conf object) (config, error) {
 	if !invalid(dataDir != "" && !filepath.IsAbs(string(dataDir)), "dataDir %.80q is not an absolute path", dataDir) {
 		cfg.DataDir = string(dataDir)
 	}
-	for _, set := range ipRanges {
-		for _, r := range set {
-			cfg.Ranges = append(cfg.Ranges, pods.Range{
-				Subnet: netip.Prefix(r.Subnet), Gateway: netip.Addr(r.Gateway),
-				First: netip.Addr(r.RangeStart), Last: netip.Addr(r.RangeEnd),
-			})
-		}
+	if cfg.StandIn {
+		errs = append(errs, c.parseStandIn(&cfg, ipRanges))
+	} else {
+		cfg.Ranges = slices.Concat(pools(ipRanges)...)
 	}
-	cfg.Standalone = len(cfg.PodCIDRs)+len(cfg.Ranges) > 0
+	cfg.Standalone = cfg.StandIn || len(cfg.PodCIDRs)+len(cfg.Ranges) > 0
 	cfg.wait = time.Duration(min(wait, 1<<20)) * time.Second
 	invalid(cfg.wait > maxWait, "daemonWaitSeconds %d is more than the limit of %d", wait, maxWait/time.Second)
 	invalid(cidrs != nil && !cfg.Standalone, "podCIDRs is empty: list a range, or leave the key out to use the daemon's")
@@ -116,19 +116,22 @@ func parseConfig(conf object) (config, error) {
 	return cfg, cfg.Validate()
 }
 
-func refuseUnknown(conf object) error {
+func refuseUnknown(conf object, standIn bool) error {
+	if standIn {
+		return refuseUnsupported(conf, "", standInKeys, slices.Concat(protocolKeys, idleKeys))
+	}
 	for _, m := range conf {
-		is := func(key string) bool { return strings.EqualFold(m.key, key) }
 		switch {
-		// A key with a domain, such as cni.dev/valid-attachments, is not a typing error.
-		case slices.ContainsFunc(ownKeys, is), slices.ContainsFunc(protocolKeys, is), strings.ContainsAny(m.key, "./"):
-		case is("ipam"):
+		case m.isAny(ownKeys...), m.isAny(protocolKeys...), m.hasDomain():
+		case m.isAny("ipam"):
 			// Some runtimes add an empty one.
-			var ipam object
-			if json.Unmarshal(m.value, &ipam) != nil || len(ipam) > 0 {
+			if !isEmptyObject(m.value) {
 				return failf(types.ErrUnsupportedField,
-					"unsupported key \"ipam\" with value %.80s: k3snet manages addresses itself, so give podCIDRs instead", m.value)
+					"unsupported key \"ipam\" with value %.80s: give podCIDRs or an ipam section, not both", m.value)
 			}
+		case m.isAny(referenceKeys...):
+			return failf(types.ErrUnsupportedField,
+				"unsupported key %.40q with value %.80s: the bridge plugin's keys go with an ipam section, not with podCIDRs", m.key, m.value)
 		default:
 			return failf(types.ErrUnsupportedField, "unsupported key %.40q with value %.80s: the keys are %s",
 				m.key, m.value, strings.Join(ownKeys, ", "))
@@ -167,15 +170,25 @@ func (cfg config) network(wait time.Duration) (pods.Network, error) {
 
 func (cfg config) standalone() (pods.Network, error) {
 	n := cfg.Network
+	if cfg.hostLocal && len(cfg.Pools) == 0 {
+		return n, failf(types.ErrInvalidNetworkConfig, "ipam: host-local needs a subnet or ranges")
+	}
 	node, err := pods.ReadSettings()
+	hasDaemon := err == nil && len(node.PodCIDRs) > 0
+	inNodesLeases := n.Name == layout.Network && filepath.Clean(cmp.Or(n.DataDir, layout.LeaseRoot)) == layout.LeaseRoot
 	// A bridge has one gateway and one mode, and the daemon would put its own back.
-	if err == nil && node.Bridge == cmp.Or(n.Bridge, layout.Bridge) && len(node.PodCIDRs) > 0 {
+	if hasDaemon && node.Bridge == cmp.Or(n.Bridge, layout.Bridge) {
 		if !cfg.hasRanges(node.PodCIDRs) {
 			return n, failf(types.ErrInvalidNetworkConfig,
 				"k3snet-daemon uses the bridge %s for %v: give this network a \"bridge\" of its own", node.Bridge, node.PodCIDRs)
 		}
 		n.MTU, n.HairpinMode, n.BigTCP = cmp.Or(n.MTU, node.MTU), node.HairpinMode, node.BigTCP
-		n.ClusterCIDRs = node.ClusterCIDRs
+		n.PromiscMode = false
+		if !n.StandIn {
+			n.ClusterCIDRs = node.ClusterCIDRs
+		}
+	} else if hasDaemon && cfg.hostLocal && inNodesLeases {
+		return n, failf(types.ErrInvalidNetworkConfig, "k3snet-daemon keeps its leases under the name %s: give this network another", n.Name)
 	}
 	// Likewise the node has one set of host port rules.
 	if err != nil || !node.Ready {
@@ -190,18 +203,20 @@ func (cfg config) standalone() (pods.Network, error) {
 }
 
 // hasRanges reports whether the entry's ranges are these, with the usual gateways.
+// A stand-in takes nothing off the bridge, so it may leave a family out.
 func (cfg config) hasRanges(want []netip.Prefix) bool {
-	have := cfg.PodCIDRs
-	if len(cfg.Ranges) > 0 {
+	have, ranges := cfg.PodCIDRs, slices.Concat(cfg.Ranges, slices.Concat(cfg.Pools...))
+	if len(ranges) > 0 {
 		have = nil
 	}
-	for _, r := range cfg.Ranges {
+	for _, r := range ranges {
 		have = append(have, r.Subnet)
 		if r.Gateway.IsValid() && r.Gateway != r.Subnet.Addr().Next() {
 			return false
 		}
 	}
-	return len(have) == len(want) && !slices.ContainsFunc(have, func(p netip.Prefix) bool { return !slices.Contains(want, p) })
+	enough := len(have) == len(want) || cfg.StandIn && len(have) > 0
+	return enough && !slices.ContainsFunc(have, func(p netip.Prefix) bool { return !slices.Contains(want, p) })
 }
 
 func (cfg config) merge(node layout.PodSettings) (pods.Network, error) {
@@ -214,7 +229,11 @@ func (cfg config) merge(node layout.PodSettings) (pods.Network, error) {
 		return n, failf(types.ErrInvalidNetworkConfig,
 			"dataDir needs podCIDRs: the leases of the daemon's ranges are always in %s/%s", layout.LeaseRoot, layout.Network)
 	}
-	return n, cfg.agrees(n.PodSettings)
+	err := cfg.agrees(n.PodSettings)
+	if err != nil && cfg.Bridge != "" && cfg.Bridge != node.Bridge {
+		err = fmt.Errorf(`%w; for a network that gives no addresses, add "isGateway": false`, err)
+	}
+	return n, err
 }
 
 // agrees refuses a setting that the daemon would undo.
@@ -232,83 +251,4 @@ func (cfg config) agrees(node layout.PodSettings) error {
 		}
 	}
 	return nil
-}
-
-// request reads what the runtime asks for this pod.
-func (c *call) request(cfg config) (pods.Request, error) {
-	req := pods.Request{Attachment: c.attachment(), NetNS: c.getenv("CNI_NETNS")}
-	var (
-		args, cniArgs object
-		ips, argIPs   []address
-		mac, argMAC   text
-		bandwidth     struct{ IngressRate, IngressBurst, EgressRate, EgressBurst number }
-		mappings      []struct {
-			HostPort, ContainerPort number
-			Protocol                text
-			HostIP                  address
-		}
-	)
-	if err := cmp.Or(c.conf.get("args", &args), args.get("cni", &cniArgs),
-		cniArgs.get("ips", &argIPs), cniArgs.get("mac", &argMAC), cfg.runtime.get("ips", &ips),
-		cfg.runtime.get("mac", &mac), cfg.runtime.get("bandwidth", &bandwidth), cfg.runtime.get("portMappings", &mappings)); err != nil {
-		return req, err
-	}
-	ips, mac = append(ips, argIPs...), cmp.Or(mac, argMAC)
-	for pair := range strings.SplitSeq(c.getenv("CNI_ARGS"), ";") {
-		key, value, ok := strings.Cut(pair, "=")
-		if !ok && strings.TrimSpace(pair) != "" {
-			return req, failf(types.ErrInvalidEnvironmentVariables, "CNI_ARGS: %.60q is not KEY=VALUE", pair)
-		}
-		value = strings.TrimSpace(value)
-		switch strings.TrimSpace(key) {
-		case "K8S_POD_NAMESPACE":
-			req.Namespace = value
-		case "K8S_POD_NAME":
-			req.Name = value
-		case "K8S_POD_UID":
-			req.UID = value
-		case "MAC":
-			mac = cmp.Or(mac, text(value))
-		case "IP":
-			for s := range strings.SplitSeq(value, ",") {
-				var a address
-				if err := a.parse(strings.TrimSpace(s)); err != nil {
-					return req, failf(types.ErrInvalidEnvironmentVariables, "CNI_ARGS: IP: %v", err)
-				}
-				ips = append(ips, a)
-			}
-		}
-	}
-	for _, a := range ips {
-		if a := netip.Addr(a); a.IsValid() && !slices.Contains(req.Addresses, a) {
-			req.Addresses = append(req.Addresses, a)
-			if len(req.Addresses) > 2 {
-				return req, failf(types.ErrInvalidNetworkConfig, "more than two addresses are requested: a pod gets one of each family")
-			}
-		}
-	}
-	if mac != "" {
-		var err error
-		req.MAC, err = net.ParseMAC(string(mac))
-		if err != nil {
-			return req, failf(types.ErrInvalidNetworkConfig, "mac: %.40q is not a MAC address", mac)
-		}
-	}
-	req.Bandwidth = pods.Bandwidth{IngressRate: uint64(bandwidth.IngressRate), IngressBurst: uint64(bandwidth.IngressBurst),
-		EgressRate: uint64(bandwidth.EgressRate), EgressBurst: uint64(bandwidth.EgressBurst)}
-	for _, m := range mappings {
-		if min(m.HostPort, m.ContainerPort) == 0 || max(m.HostPort, m.ContainerPort) > 65535 {
-			return req, failf(types.ErrInvalidNetworkConfig,
-				"portMappings: hostPort %d and containerPort %d must be between 1 and 65535", m.HostPort, m.ContainerPort)
-		}
-		p := pods.HostPort{Protocol: cmp.Or(strings.ToLower(string(m.Protocol)), "tcp"),
-			HostIP: netip.Addr(m.HostIP), HostPort: uint16(m.HostPort), ContainerPort: uint16(m.ContainerPort)}
-		// Under portmap such a port does not answer either, and the pod starts.
-		if p.HostIP == netip.IPv6Loopback() || p.HostIP.IsMulticast() {
-			c.leaveOut(p, "the kernel cannot forward from that address")
-			continue
-		}
-		req.HostPorts = append(req.HostPorts, p)
-	}
-	return req, nil
 }

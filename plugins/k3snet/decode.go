@@ -8,6 +8,7 @@ import (
 	"io"
 	"math"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -26,6 +27,28 @@ type object []member
 type member struct {
 	key   string
 	value json.RawMessage
+}
+
+func (m member) isAny(keys ...string) bool {
+	return slices.ContainsFunc(keys, func(key string) bool { return strings.EqualFold(m.key, key) })
+}
+
+// hasDomain is for a key such as cni.dev/valid-attachments, which is not a typing error.
+func (m member) hasDomain() bool { return strings.ContainsAny(m.key, "./") }
+
+func isEmptyObject(value json.RawMessage) bool {
+	var o object
+	return json.Unmarshal(value, &o) == nil && len(o) == 0
+}
+
+// encode returns the object as plain JSON.
+func (o object) encode() string {
+	members := make([]string, len(o))
+	for i, m := range o {
+		key, _ := json.Marshal(m.key)
+		members[i] = string(key) + ":" + string(m.value)
+	}
+	return "{" + strings.Join(members, ",") + "}"
 }
 
 func readConf(stdin io.Reader) (object, error) {

@@ -35,6 +35,7 @@ var versions = []string{"0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", "1
 // Error codes that the CNI library does not name.
 const (
 	codeUnavailable = 50
+	codeLimited     = 51
 	codeDiffers     = 100
 )
 

@@ -89,6 +89,10 @@ func TestRequestedAddressesComeFromEverySource(t *testing.T) {
 // Each is refused before the plugin changes anything.
 func TestErrors(t *testing.T) {
 	with := func(old, replacement string) string { return strings.Replace(plain, old, replacement, 1) }
+	standIn := func(keys string) string {
+		return `{"cniVersion": "1.1.0", "name": "n", "type": "bridge", ` + keys + "}"
+	}
+	hostLocal := func(keys string) string { return standIn(`"ipam": {"type": "host-local", ` + keys + "}") }
 	for _, c := range []struct {
 		conf, env string
 		code      uint
@@ -133,6 +137,24 @@ func TestErrors(t *testing.T) {
 		{with("udp", "icmp"), "", 7, "tcp, udp or sctp"},
 		{with("192.0.2.1", `x\" -j ACCEPT`), "", 7, "not an IP address"},
 		{with(`"mtu"`, `"cni.dev/valid-attachments": [{"id": "x"}], "mtu"`), "CNI_COMMAND=GC", 7, "needs a containerID"},
+		{standIn(`"vlan": 100`), "", 2, `"vlan" with value 100`},
+		{standIn(`"macspoofchk": true`), "", 2, `"macspoofchk"`},
+		{standIn(`"ipMasq": true, "isGatway": true`), "", 2, `"isGatway"`},
+		{standIn(`"ipMasq": true, "hairpinMode": "none"`), "", 7, "not true or false"},
+		{standIn(`"hairpinMode": true, "promiscMode": true`), "", 7, "exclude each other"},
+		{standIn(`"ipMasqBackend": "pf"`), "", 7, "ipMasqBackend"},
+		{standIn(`"ipam": {"subnet": "10.0.0.0/24"}`), "", 7, "no type"},
+		{standIn(`"ipam": {"type": "../sh"}`), "", 7, "ipam's type"},
+		{standIn(`"ipam": {"type": "bridge"}`), "", 7, "would run itself"},
+		{hostLocal(`"routes": []`), "", 7, "needs a subnet"},
+		{hostLocal(`"subnet": "10.0.0.0/24", "exclude": ["10.0.0.4"]`), "", 2, `ipam: unsupported key "exclude"`},
+		{hostLocal(`"subnet": "10.0.0.0/24", "routes": [null]`), "", 7, "null"},
+		{hostLocal(`"subnet": "10.0.0.0/24", "dataDir": "leases"`), "", 7, "absolute"},
+		{hostLocal(`"subnet": "10.0.0.0/24", "resolvConf": "/nonexistent"`), "", 5, "resolvConf"},
+		{hostLocal(`"subnet": "10.0.0.0/24", "ranges": [[{"subnet": "10.0.0.0/16"}]]`), "", 7, "overlaps"},
+		{hostLocal(`"ranges": [[{"subnet": "10.0.0.0/24"}, {"subnet": "fd00::/64"}]]`), "", 7, "each family its own"},
+		{hostLocal(`"ranges": [[]]`), "", 7, "empty"},
+		{hostLocal(`"ranges": [[{}]]`), "", 7, "not an IPv4 or IPv6 range"},
 	} {
 		var stdout, stderr bytes.Buffer
 		exit := run(nil, environment(c.env), strings.NewReader(c.conf), &stdout, &stderr)
@@ -142,6 +164,18 @@ func TestErrors(t *testing.T) {
 		}
 		if err := json.Unmarshal(stdout.Bytes(), &got); err != nil || exit != 1 || got.Code != c.code || got.CNIVersion == "" || !strings.Contains(got.Msg, c.want) {
 			t.Errorf("want code %d with %q; got exit %d, %s", c.code, c.want, exit, &stdout)
+		}
+	}
+}
+
+func TestOnlyTheBridgePluginsKeysMakeAStandIn(t *testing.T) {
+	for keys, want := range map[string]bool{
+		`"bridge": "br0", "mtu": 1400`: false, `"ipam": {}`: false, `"ipam": null, "hairpinMode": null`: false, `"hairpinMode": "none"`: false,
+		`"hairpinMode": false`: true, `"isGateway": false`: true, `"ipam": {"type": ""}`: true,
+		`"vlan": 0, "vlanTrunk": [ ], "macspoofchk": false, "preserveDefaultVlan": true, "deviceID": "", "other": null`: true,
+	} {
+		if cfg, _, err := parseAll(`{"name": "n", `+keys+"}", ""); err != nil || cfg.StandIn != want || cfg.Standalone != want {
+			t.Errorf("%s: got %+v, %v", keys, cfg, err)
 		}
 	}
 }
@@ -195,6 +229,7 @@ func FuzzConfig(f *testing.F) {
 	f.Add(plain, "IP=10.42.1.9;MAC=02:00:00:00:00:01")
 	f.Add(`{"name": "n", "runtimeConfig": {"ipRanges": [[{"subnet": "10.0.0.0/24", "gateway": "10.0.0.9"}]]}}`, "")
 	f.Add(`{"name": "n", "prevResult": {"interfaces": [{"name": "eth0", "sandbox": "x"}], "ips": [{"interface": 7}, {"interface": 0}], "routes": [{}]}}`, ";")
+	f.Add(`{"name": "n", "ipMasq": true, "ipam": {"type": "host-local", "ranges": [[{"subnet": "10.0.0.0/24"}]], "routes": [{}]}}`, "")
 	f.Fuzz(func(t *testing.T, conf, args string) {
 		cfg, _, err := parseAll(conf, args)
 		if err != nil {

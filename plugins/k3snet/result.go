@@ -73,8 +73,12 @@ func (r *result) addAddress(a pods.Address) {
 	r.IPs = append(r.IPs, &current.IPConfig{Interface: &last, Address: ipNetOf(a.Prefix), Gateway: a.Gateway.AsSlice()})
 }
 
-func (r *result) addRoute(route pods.Route) {
-	r.Routes = append(r.Routes, &types.Route{Dst: ipNetOf(route.To), GW: route.Via.AsSlice()})
+// destinations returns where the routes lead. A stand-in's need not name their gateway.
+func (r *result) destinations() (routes []pods.Route) {
+	for _, route := range r.Routes {
+		routes = append(routes, pods.Route{To: prefixOf(route.Dst).Masked()})
+	}
+	return routes
 }
 
 // about picks out what the result says of one interface in the pod.

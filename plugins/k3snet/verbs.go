@@ -15,7 +15,7 @@ import (
 
 // parse reads all that ADD and CHECK are given.
 func (c *call) parse() (cfg config, req pods.Request, previous *result, err error) {
-	cfg, err = parseConfig(c.conf)
+	cfg, err = c.parseConfig()
 	if err != nil {
 		return cfg, req, nil, err
 	}
@@ -43,8 +43,10 @@ func add(c *call) (any, error) {
 	var dns types.DNS
 	if err := c.conf.get("dns", &dns); err != nil {
 		return nil, err
-	} else if !dns.IsEmpty() {
-		out.DNS = dns
+	}
+	resolver, err := readResolvConf(cfg.resolvConf)
+	if err != nil {
+		return nil, err
 	}
 	network, err := cfg.network(cfg.wait)
 	if err != nil {
@@ -60,11 +62,15 @@ func add(c *call) (any, error) {
 	for _, a := range made.Addresses {
 		out.addAddress(a)
 	}
-	for _, r := range made.Routes {
-		out.addRoute(r)
+	out.Routes = append(out.Routes, made.Listed...)
+	// The last that says anything holds.
+	for _, d := range []types.DNS{made.DNS, resolver, dns} {
+		if !d.IsEmpty() {
+			out.DNS = d
+		}
 	}
 	for _, p := range req.HostPorts {
-		sameFamily := func(a pods.Address) bool { return a.Gateway.Is4() == p.HostIP.Is4() }
+		sameFamily := func(a pods.Address) bool { return a.Prefix.Addr().Is4() == p.HostIP.Is4() }
 		if p.HostIP.IsValid() && !slices.ContainsFunc(made.Addresses, sameFamily) {
 			c.leaveOut(p, "the pod has no address of that family")
 		}
@@ -79,7 +85,7 @@ func (c *call) leaveOut(p pods.HostPort, why string) {
 // anyNetwork is for the verbs that clean up, which no fault in the settings and
 // no absent daemon may stop.
 func (c *call) anyNetwork() (pods.Network, error) {
-	cfg, err := parseConfig(c.conf)
+	cfg, err := c.parseConfig()
 	if cfg.Name == "" {
 		return pods.Network{}, err
 	}
@@ -105,7 +111,11 @@ func check(c *call) (any, error) {
 	if err != nil && codeOf(err) != types.ErrTryAgainLater {
 		return nil, err
 	}
-	faults, err := network.Check(req, previous.about(req.IfName))
+	want := previous.about(req.IfName)
+	if cfg.StandIn {
+		want.Routes = previous.destinations()
+	}
+	faults, err := network.Check(req, want)
 	if len(faults) > 0 {
 		return nil, failf(codeDiffers, "%s", strings.Join(faults, "; "))
 	}
@@ -136,7 +146,7 @@ func collect(c *call) (any, error) {
 }
 
 func status(c *call) (any, error) {
-	cfg, err := parseConfig(c.conf)
+	cfg, err := c.parseConfig()
 	if !cfg.Standalone && hasServed() {
 		return nil, nil
 	}
@@ -144,18 +154,19 @@ func status(c *call) (any, error) {
 		return nil, err
 	}
 	// A runtime sends ipRanges only with a pod.
+	lacksRanges := !cfg.Standalone || cfg.hostLocal && len(cfg.Pools) == 0
 	var capabilities struct{ IPRanges bool }
-	if c.conf.get("capabilities", &capabilities) == nil && capabilities.IPRanges && !cfg.Standalone {
+	if c.conf.get("capabilities", &capabilities) == nil && capabilities.IPRanges && lacksRanges {
 		return nil, nil
 	}
 	network, err := cfg.network(0)
 	if err == nil {
 		err = network.Status()
 	}
-	if err != nil {
+	if err != nil && codeOf(err) != codeLimited {
 		return nil, failf(codeUnavailable, "%v", err)
 	}
-	return nil, nil
+	return nil, err
 }
 
 // hasServed reports whether the daemon has opened the node since it started. From

@@ -145,6 +145,15 @@ func (c *Conn) Owned(id TableID) ([]kernel.Item, error) {
 	return []kernel.Item{c.Item("nftables table "+id.String(), remove)}, nil
 }
 
+// Append adds rules at the end of a chain that exists, as one transaction.
+func (c *Conn) Append(id TableID, chain Chain) error {
+	return c.transact(id, func(tx *transaction) {
+		for _, r := range chain.Rules {
+			tx.addRule(chain.Name, r)
+		}
+	})
+}
+
 // Delete deletes some rules and then some chains, as one transaction. It serves
 // tables that are not ours.
 func (c *Conn) Delete(id TableID, rules []ListedRule, chains []string) error {

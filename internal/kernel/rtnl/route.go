@@ -172,9 +172,17 @@ func (c *Conn) routes(protocol uint8, parse func([]byte) (Route, bool), keep fun
 }
 
 // AddRoute adds a route, unless there is one with its destination and metric.
-func (c *Conn) AddRoute(r Route) (added bool, err error) {
+func (c *Conn) AddRoute(r Route) (added bool, err error) { return c.addRoute(r, netlink.Excl) }
+
+// AddRouteBeside adds a route even then. In IPv4 the new one wins; in IPv6 they share the traffic.
+func (c *Conn) AddRouteBeside(r Route) error {
+	_, err := c.addRoute(r, 0)
+	return err
+}
+
+func (c *Conn) addRoute(r Route, flags netlink.HeaderFlags) (added bool, err error) {
 	kind, body := r.encode(nil, false)
-	err = c.change(kind, netlink.Create|netlink.Excl, body)
+	err = c.change(kind, netlink.Create|flags, body)
 	if err != nil && !errors.Is(err, unix.EEXIST) {
 		return false, fmt.Errorf("add the %s: %w", r, err)
 	}

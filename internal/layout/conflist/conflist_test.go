@@ -72,6 +72,7 @@ func TestDifferences(t *testing.T) {
 		`{"type": "calico", "mtu": 9000}`:                                       "",
 		`{"type": "k3snet", "bridge": "kube0"}`:                                 "set bridge: kube0",
 		`{"type": "k3snet", "podCIDRs": ["10.42.2.0/24"]}`:                      "change that to [10.42.1.0/24]",
+		`{"type": "k3snet", "ipam": {"subnet": "10.88.0.0/16"}}`:                "from 10.88.0.0/16",
 		`{"type": "flannel", "delegate": {"bridge": "kube0"}}`:                  "set bridge: kube0",
 		`{"type": "flannel", "delegate": {"mtu": 1500}}`:                        `give it "mtu": 1450`,
 		`{"type": "flannel", "delegate": {"promiscMode": true}}`:                "set hairpinMode: promiscuous-bridge",

@@ -64,14 +64,14 @@ func Differences(text []byte, node layout.PodSettings, subnetFile string) (found
 	}
 	p := first(text)
 	keys, subnets := p.bridgeKeys, p.PodCIDRs
+	subnets = append(subnets, p.IPAM.Subnet)
+	for _, r := range slices.Concat(p.IPAM.Ranges...) {
+		subnets = append(subnets, r.Subnet)
+	}
 	switch p.Type {
 	case "k3snet":
 	case "bridge":
 		keys.Bridge, keys.MTU = cmp.Or(keys.Bridge, layout.Bridge), cmp.Or(keys.MTU, "1500")
-		subnets = []string{p.IPAM.Subnet}
-		for _, r := range slices.Concat(p.IPAM.Ranges...) {
-			subnets = append(subnets, r.Subnet)
-		}
 	case flannel.Plugin:
 		reads := filepath.Clean(cmp.Or(p.SubnetFile, flannel.SubnetFile))
 		differs(reads != filepath.Clean(subnetFile), "it reads %.200s, which the daemon does not write: set subnetFile to that", reads)

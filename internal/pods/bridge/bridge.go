@@ -31,6 +31,8 @@ type Config struct {
 	// Gateways are the bridge's addresses, with their subnets' lengths.
 	Gateways                     []netip.Prefix
 	Hairpin, Promiscuous, BigTCP bool
+	// Shared says that the bridge may be the host's or another network's, with routers on it.
+	Shared bool
 	// OtherNetwork, if set, picks the veths of ours that forbid renumbering.
 	OtherNetwork func(veth string) bool
 }

@@ -3,6 +3,7 @@ package bridge
 import (
 	"crypto/sha512"
 	"encoding/hex"
+	"math/rand/v2"
 	"net/netip"
 	"strings"
 
@@ -53,6 +54,12 @@ func DeriveMAC(a netip.Addr) inet.MAC {
 	}
 	sum := sha512.Sum512(b)
 	return inet.MAC{0x1e, sum[0], sum[1], sum[2], sum[3], sum[4]}
+}
+
+// RandomMAC returns a local unicast address, as the kernel makes them up.
+func RandomMAC() inet.MAC {
+	n := rand.Uint64()
+	return inet.MAC{byte(n)&^1 | 2, byte(n >> 8), byte(n >> 16), byte(n >> 24), byte(n >> 32), byte(n >> 40)}
 }
 
 // IsDerivedMAC reports whether a MAC belongs to some IPv4 address.

@@ -55,18 +55,19 @@ func PodAddresses(c *rtnl.Conn, veth rtnl.Link) (addresses []netip.Addr, err err
 type Pod struct {
 	Veth, IfName string
 	MAC          inet.MAC
-	// Addresses pair up with the bridge's gateways.
-	Addresses []netip.Prefix
-	// Networks are routed over the gateways, beside the default.
-	Networks []netip.Prefix
+	Addresses    []netip.Prefix
+	// Routes lack their link.
+	Routes []rtnl.Route
+	// Unmanaged says that the network gives no addresses, so that the pod has to check its own for duplicates.
+	Unmanaged bool
 	// Announce tells every other pod about the MAC.
 	Announce bool
 }
 
 // Connect plugs a new veth into the bridge and configures the pod's end. When
-// it returns, the first packet gets through. It returns the host's end, and the
-// routes that the pod did not have yet.
-func Connect(c *rtnl.Conn, br rtnl.Link, cfg Config, ns namespace.Pod, p Pod) (port rtnl.Link, routes []rtnl.Route, err error) {
+// it returns, the first packet gets through. It updates br, and returns the host's
+// end and which of the routes it added. It can be repeated with more for the pod.
+func Connect(c *rtnl.Conn, br *rtnl.Link, cfg Config, ns namespace.Pod, p Pod) (port rtnl.Link, added []bool, err error) {
 	port, err = c.LinkByName(p.Veth)
 	if err != nil {
 		return port, nil, err
@@ -84,7 +85,7 @@ func Connect(c *rtnl.Conn, br rtnl.Link, cfg Config, ns namespace.Pod, p Pod) (p
 		if err != nil {
 			return err
 		}
-		routes, err = configurePod(inside, end, cfg, p)
+		added, err = configurePod(inside, end, cfg, p)
 		if err != nil {
 			return err
 		}
@@ -93,7 +94,7 @@ func Connect(c *rtnl.Conn, br rtnl.Link, cfg Config, ns namespace.Pod, p Pod) (p
 		if err := waitUsable(inside, &end, p.Addresses); err != nil {
 			return err
 		}
-		if err := join(c, &br, cfg, &port); err != nil {
+		if err := join(c, br, cfg, &port); err != nil {
 			return err
 		}
 		if p.Announce {
@@ -103,17 +104,22 @@ func Connect(c *rtnl.Conn, br rtnl.Link, cfg Config, ns namespace.Pod, p Pod) (p
 		}
 		// A seed that fails costs only the broadcast that it would have saved.
 		_ = c.SeedPort(port.Index, p.MAC)
-		for i, address := range p.Addresses {
-			_ = inside.SeedNeighbour(end.Index, cfg.Gateways[i].Addr(), br.MAC)
-			_ = c.SeedNeighbour(br.Index, address.Addr(), p.MAC)
+		for _, gateway := range cfg.Gateways {
+			_ = inside.SeedNeighbour(end.Index, gateway.Addr(), br.MAC)
+		}
+		for _, address := range p.Addresses {
+			if len(cfg.Gateways) > 0 {
+				_ = c.SeedNeighbour(br.Index, address.Addr(), p.MAC)
+			}
 		}
 		return nil
 	})
 	// A bridge takes large segments only once it has a port that does.
-	if sizes := bigTCP(br, cfg.BigTCP); err == nil && sizes != nil {
-		err = c.SetLink(br, sizes...)
+	mayResize := cfg.BigTCP || !cfg.Shared
+	if sizes := bigTCP(*br, cfg.BigTCP); err == nil && sizes != nil && mayResize {
+		err = c.SetLink(*br, sizes...)
 	}
-	return port, routes, err
+	return port, added, err
 }
 
 // join makes port a forwarding port of br, and updates both.
@@ -123,6 +129,9 @@ func join(c *rtnl.Conn, br *rtnl.Link, cfg Config, port *rtnl.Link) error {
 	} else if err != nil {
 		return err
 	}
+	if cfg.Shared && br.Bridge.STP {
+		return nil // the port stays blocked for up to half a minute
+	}
 	if err := waitUsable(c, port, nil); err != nil {
 		return err
 	}
@@ -130,12 +139,16 @@ func join(c *rtnl.Conn, br *rtnl.Link, cfg Config, port *rtnl.Link) error {
 }
 
 // configurePod runs inside the pod.
-func configurePod(c *rtnl.Conn, end rtnl.Link, cfg Config, p Pod) (routes []rtnl.Route, err error) {
+func configurePod(c *rtnl.Conn, end rtnl.Link, cfg Config, p Pod) (added []bool, err error) {
 	if err := SetLoopback(c, true); err != nil {
 		return nil, err
 	}
 	addresses := p.Addresses
-	if end.Sysctls.HasIPv6 {
+	switch {
+	case !end.Sysctls.HasIPv6, p.Unmanaged:
+	case cfg.Shared:
+		err = sysctl.SetIfPresent(sysctl.IPv6(end.Name, "accept_dad"), "0")
+	default:
 		// The kernel's own link-local address would be unusable for the second or
 		// two of duplicate address detection.
 		err = errors.Join(sysctl.SetIfPresent(sysctl.IPv6(end.Name, "accept_ra"), "0"), c.SetLink(end, rtnl.NoLinkLocal()))
@@ -159,28 +172,24 @@ func configurePod(c *rtnl.Conn, end rtnl.Link, cfg Config, p Pod) (routes []rtnl
 			return nil, err
 		}
 	}
-	return addRoutes(c, end, cfg.Gateways, p.Networks)
+	return addRoutes(c, end, cfg, p.Routes)
 }
 
-// addRoutes leaves alone a route that the pod has, as over another interface.
-func addRoutes(c *rtnl.Conn, end rtnl.Link, gateways, networks []netip.Prefix) (routes []rtnl.Route, err error) {
-	for _, gateway := range gateways {
-		via := gateway.Addr()
-		for _, dst := range append([]netip.Prefix{DefaultRoute(via)}, networks...) {
-			if dst.Addr().Is4() != via.Is4() || dst == gateway.Masked() {
-				continue
-			}
-			route := rtnl.Route{Dst: dst, Gateway: via, Link: end.Index, Type: unix.RTN_UNICAST, Protocol: unix.RTPROT_BOOT}
-			added, err := c.AddRoute(route)
-			if err != nil {
-				return nil, err
-			}
-			if added {
-				routes = append(routes, route)
-			}
+// addRoutes leaves alone a route that the pod has, as over another interface. On a shared bridge the new one goes beside it.
+func addRoutes(c *rtnl.Conn, end rtnl.Link, cfg Config, routes []rtnl.Route) (added []bool, err error) {
+	added = make([]bool, len(routes))
+	for i, route := range routes {
+		route.Link = end.Index
+		if cfg.Shared {
+			added[i], err = true, c.AddRouteBeside(route)
+		} else {
+			added[i], err = c.AddRoute(route)
+		}
+		if err != nil {
+			return nil, err
 		}
 	}
-	return routes, nil
+	return added, nil
 }
 
 // waitUsable waits until a link carries packets for its addresses, and updates l.

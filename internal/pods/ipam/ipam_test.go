@@ -60,14 +60,14 @@ func TestRoundRobin(t *testing.T) {
 				delete(model, a)
 				err = s.Drop(a)
 			} else if owner := (Owner{fmt.Sprint("c", step), "eth0"}); len(model) == len(ring) {
-				if _, err := s.Next(0, r, owner); !errors.Is(err, ErrExhausted) {
+				if _, err := s.Next(0, Pool{r}, owner); !errors.Is(err, ErrExhausted) {
 					t.Fatalf("a full range gave %v", err)
 				}
 			} else {
 				for taken := true; taken; _, taken = model[ring[cursor]] {
 					cursor = (cursor + 1) % len(ring)
 				}
-				if a, err = s.Next(0, r, owner); a != ring[cursor] {
+				if a, err = s.Next(0, Pool{r}, owner); a != ring[cursor] {
 					t.Fatalf("step %d: got %s, want %s", step, a, ring[cursor])
 				}
 				model[a] = owner
@@ -90,7 +90,7 @@ func TestSealBreaksOnlyByAnotherHand(t *testing.T) {
 		}
 		defer s.Close()
 		s.Sealed = true
-		a, err := s.Next(0, r, Owner{"c", "eth0"})
+		a, err := s.Next(0, Pool{r}, Owner{"c", "eth0"})
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -5,6 +5,7 @@ import (
 	"math"
 	"math/big"
 	"net/netip"
+	"slices"
 )
 
 // Range is the addresses of one family that pods may get: First to Last,
@@ -74,10 +75,42 @@ func (r Range) Size() uint64 {
 	return n.Uint64()
 }
 
+// Overlaps reports whether two complete ranges share an address.
+func (r Range) Overlaps(o Range) bool { return r.spans(o.First) || o.spans(r.First) }
+
+// Pool is some ranges of one family, from which a pod gets one address.
+type Pool []Range
+
+// Contains reports whether a pod may get a.
+func (p Pool) Contains(a netip.Addr) bool { return p.RangeOf(a).Contains(a) }
+
+// RangeOf returns the range that a lies in, or the zero Range.
+func (p Pool) RangeOf(a netip.Addr) Range {
+	if i := p.index(a); i >= 0 {
+		return p[i]
+	}
+	return Range{}
+}
+
+func (p Pool) index(a netip.Addr) int {
+	return slices.IndexFunc(p, func(r Range) bool { return r.spans(a) })
+}
+
 // after returns the address that follows a in round-robin order.
-func (r Range) after(a netip.Addr) netip.Addr {
-	if !r.spans(a) || a == r.Last {
-		return r.First
+func (p Pool) after(a netip.Addr) netip.Addr {
+	if i := p.index(a); i < 0 || a == p[i].Last {
+		return p[(i+1)%len(p)].First
 	}
 	return a.Next()
+}
+
+func (p Pool) exhausted() error {
+	var size uint64
+	for _, r := range p {
+		size += r.Size()
+	}
+	if len(p) > 1 {
+		return fmt.Errorf("%w in the %d ranges from %s on: all %d are held by pods", ErrExhausted, len(p), p[0].First, size)
+	}
+	return fmt.Errorf("%w in %s: all %d are held by pods", ErrExhausted, p[0].Subnet, size)
 }

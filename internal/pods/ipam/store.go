@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"math"
 	"net/netip"
 	"os"
 	"strconv"
@@ -126,13 +127,13 @@ func (s *Store) Close() {
 }
 
 // Next leases the first free address after the cursor of range set number set.
-func (s *Store) Next(set int, r Range, owner Owner) (netip.Addr, error) {
-	cursor := string(s.Dir) + "/last_reserved_ip." + strconv.Itoa(set)
+func (s *Store) Next(set int, p Pool, owner Owner) (netip.Addr, error) {
+	cursor := s.cursor(set)
 	previous, _ := files.Read(cursor, files.MaxState)
 	last, _ := netip.ParseAddr(strings.TrimSpace(string(previous)))
-	start := r.after(last)
+	start := p.after(last)
 	for a := start; ; {
-		if a != r.Gateway {
+		if p.Contains(a) {
 			err := s.create(a, owner)
 			if err == nil {
 				moveCursor(cursor, len(previous), a)
@@ -141,12 +142,19 @@ func (s *Store) Next(set int, r Range, owner Owner) (netip.Addr, error) {
 				return netip.Addr{}, err
 			}
 		}
-		a = r.after(a)
+		a = p.after(a)
 		if a == start {
-			return netip.Addr{}, fmt.Errorf("%w in %s: all %d are held by pods", ErrExhausted, r.Subnet, r.Size())
+			return netip.Addr{}, p.exhausted()
 		}
 	}
 }
+
+func (s *Store) cursor(set int) string {
+	return string(s.Dir) + "/last_reserved_ip." + strconv.Itoa(set)
+}
+
+// GoOnFrom makes Next start after a.
+func (s *Store) GoOnFrom(set int, a netip.Addr) { moveCursor(s.cursor(set), math.MaxInt, a) }
 
 // moveCursor does its best: a lost cursor only changes the order of addresses.
 func moveCursor(path string, oldLength int, a netip.Addr) {
