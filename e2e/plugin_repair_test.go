@@ -331,7 +331,7 @@ func TestIPTablesRunsOnlyForHostPorts(t *testing.T) {
 
 	// An iptables that does not work fails that pod, and nothing of it stays.
 	failed := n.podWith("failed", loaded(8080))
-	wantCNIError(t, failed.Add(), types.ErrInternal, "iptables-nft-save", "broken")
+	wantCNIError(t, failed.Add(), types.ErrInternal, "iptables-nft-restore", "broken")
 	n.wantLeases()
 	if failed.Link("eth0") != nil {
 		t.Error("the veth is still there")
