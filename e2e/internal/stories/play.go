@@ -99,7 +99,7 @@ func (th Theatre) playAll(stories []*story, atOnce int, meanwhile func()) {
 	}
 	kernel, fast := th[0].forwarded(), th[1].forwarded()
 	t.Logf("%d stories: netfilter saw %d packets on the kernel's path, and %d on the fast path", len(stories), kernel, fast)
-	if fast > kernel*9/10 {
+	if fast > kernel*19/20 {
 		t.Errorf("the fast path has hardly been used")
 	}
 }

@@ -196,9 +196,11 @@ static __always_inline bool parse(struct __sk_buff *skb, const __u32 off, struct
 	return false;
 }
 
-static OWN_FRAME bool parse_frame(struct __sk_buff *skb, struct packet *p)
+// parse_frame is not static, so that the verifier checks it once, and does not
+// follow the rest of a program for each kind of packet.
+OWN_FRAME int parse_frame(struct __sk_buff *skb, struct packet *p)
 {
-	return parse(skb, 0, p);
+	return p && parse(skb, 0, p);
 }
 
 // eligible refuses odd packets, and UDP under GSO. That is a batch of datagrams or
