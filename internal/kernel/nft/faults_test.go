@@ -24,7 +24,7 @@ func (r relay) Send(m netlink.Message) error { r.send(m); return nil }
 func (r relay) Close() error                 { return r.File.Close() }
 
 func closing(kind netlink.HeaderType, errno unix.Errno) netlink.Message {
-	return netlink.Message{Header: netlink.Header{Type: kind}, Data: word(-uint32(errno))}
+	return netlink.Message{Header: netlink.Header{Type: kind}, Data: Word(-uint32(errno))}
 }
 
 // faulty returns a Conn that talks to the kernel, and lets fault change the answers.

@@ -148,7 +148,7 @@ func TestEveryExpressionComesBackAsWritten(t *testing.T) {
 	}
 
 	rule := NewRule("", SourceMAC.Is(2, 0, 0, 0, 0, 1), EtherType.Is(Port(unix.ETH_P_IP)...), Then(Drop))
-	settle(t, c, Table{ID: TableID{Bridge, "b"}, Chains: []Chain{{"out", Base{Filter, Output, 0, false}, []Rule{rule}}}})
+	settle(t, c, Table{ID: TableID{Bridge, "b"}, Chains: []Chain{{"out", Base{Type: Filter, Hook: Output, Priority: 0}, []Rule{rule}}}})
 	if got := sh(t, "nft list table bridge b"); !strings.Contains(got, "ether saddr 02:00:00:00:00:01 meta protocol ip drop") {
 		t.Errorf("the bridge table is %s", got)
 	}
@@ -299,7 +299,7 @@ func TestForeignTablesAreReadAndRemoved(t *testing.T) {
 		add rule ip f pod masquerade; add rule ip f in accept comment "stays"; add chain ip f to; add rule ip f to jump pod'`)
 	chain, exists, err := c.Chain(id, "in")
 	must(t, err)
-	if !exists || chain.Base != (Base{Filter, Input, 7, true}) {
+	if !exists || chain.Base != (Base{Type: Filter, Hook: Input, Priority: 7, Drops: true}) {
 		t.Errorf("got chain %+v", chain)
 	}
 	rules, err := c.Rules(id, "")
