@@ -12,8 +12,12 @@ import (
 
 // The tiers and the actions.
 const (
-	Admin, Baseline    = "Admin", "Baseline"
-	Accept, Deny, Pass = "Accept", "Deny", "Pass"
+	Admin    = "Admin"
+	Baseline = "Baseline"
+
+	Accept = "Accept"
+	Deny   = "Deny"
+	Pass   = "Pass"
 )
 
 // ClusterPolicy is a ClusterNetworkPolicy. The upstream types would raise this module's minimum version of Go, so the lab has the API
