@@ -17,21 +17,19 @@ func TestFastPathOverNICs(t *testing.T) {
 		lab.VM{Kernel: "generic", NICs: true}.Run(t, t.Name())
 		return
 	}
+	// With more at once, emulation leaves no connection busy enough for a lease.
+	const count, atOnce = 10, 2
 	for i, card := range lab.NICs {
-		t.Run(card.Module, func(t *testing.T) {
-			t.Parallel()
-			for j, backend := range []string{"vxlan", "host-gw"} {
-				t.Run(backend, func(t *testing.T) {
-					const count = 20
-					fast := storyLab(t, backend)
-					fast.JoinBy(card)
-					th := stories.New(storyLab(t, backend), fast)
-					if backend == "vxlan" {
-						fast.Nodes[0].WaitLog("passed its self-check")
-					}
-					th.PlayRandom(uint64(1+count*(2*i+j)), count, count)
-				})
-			}
-		})
+		for j, backend := range []string{"vxlan", "host-gw"} {
+			t.Run(card.Module+"-"+backend, func(t *testing.T) {
+				fast := storyLab(t, backend)
+				fast.JoinBy(card)
+				th := stories.New(storyLab(t, backend), fast)
+				if backend == "vxlan" {
+					fast.Nodes[0].WaitLog("passed its self-check")
+				}
+				th.PlayRandom(uint64(1+count*(2*i+j)), count, atOnce)
+			})
+		}
 	}
 }

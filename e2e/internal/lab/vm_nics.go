@@ -72,7 +72,8 @@ func (l *Lab) JoinBy(c NIC) {
 		l.T.Cleanup(func() {
 			// The next lab finds it as this one did.
 			n.KillDaemon()
-			n.Sh("ip link set card down address %s name %s%d; ip link set %[2]s%[3]d netns %[4]s", c.mac(end), c.Module, end, bootNet)
+			name := fmt.Sprint(c.Module, "-", end)
+			n.Sh("ip link set card down; ip link set card address %s name %s; ip link set %[2]s netns %s", c.mac(end), name, bootNet)
 		})
 		n.Addrs = []netip.Prefix{
 			netip.MustParsePrefix(fmt.Sprintf("192.168.90.%d/24", end+1)), netip.MustParsePrefix(fmt.Sprintf("fd00:90::%d/64", end+1)),
