@@ -6,7 +6,7 @@
 set -u
 cd "$(dirname "$0")/.." || exit
 PATH=$PATH:$PWD/.tools/bin:/usr/sbin:/sbin
-debs='' condas='' kernels='' image='' promtool='' old_iptables='' crd='' routers='' status=0
+debs='' condas='' kernels='' image='' promtool='' old_iptables='' old_kernel='' crd='' routers='' status=0
 
 have() { command -v "$1" >/dev/null || [ -e "$1" ]; }
 # deb and conda take a program or an absolute path, and the package that has it.
@@ -63,12 +63,18 @@ for group; do
 		deb qemu-system-x86_64 qemu-system-x86
 		deb /usr/share/doc/busybox-static busybox-static
 		deb depmod kmod
+		deb ipvsadm ipvsadm
 		deb /etc/protocols netbase
 		[ -d .tools/kernel ] || kernels="$kernels kernel=linux-image-cloud-amd64"
 		;;
 	nics)
 		deb depmod kmod
 		[ -d .tools/kernel-generic ] || kernels="$kernels kernel-generic=linux-image-amd64"
+		;;
+	old-kernel)
+		deb depmod kmod
+		deb /usr/share/keyrings/debian-archive-keyring.gpg debian-archive-keyring
+		[ -d .tools/kernel-5.10 ] || old_kernel=yes
 		;;
 	alerts)
 		have promtool || have .tools/promtool || promtool=prometheus
@@ -142,22 +148,40 @@ unpack_routers() (
 	rm ./*.deb && mv ../routers.new ../routers
 )
 
-# Debian 11's iptables comes from the mirror that apt already uses, through lists
-# of its own, so that nothing of that release can ever be installed.
-unpack_old_iptables() (
+# Debian 11's packages come from the mirror that apt already uses, through lists
+# of their own, so that nothing of that release can ever be installed.
+# enter_bullseye makes a folder with those lists, for "bullseye apt-get ..." to use.
+enter_bullseye() {
 	# shellcheck disable=SC2016 # apt fills it in
 	mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -n 1)
-	[ -n "$mirror" ] || exit
-	rm -rf .tools/iptables.new
-	mkdir -p .tools/iptables.new/apt/partial && cd .tools/iptables.new || exit
+	[ -n "$mirror" ] || return
+	rm -rf "$1"
+	mkdir -p "$1/apt/partial" && cd "$1" || return
 	echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror bullseye main" >sources.list
-	set -- -o "Dir::Etc::SourceList=$PWD/sources.list" -o Dir::Etc::SourceParts=/dev/null -o "Dir::State::Lists=$PWD/apt" \
+	quietly bullseye apt-get update
+}
+
+bullseye() {
+	"$@" -o "Dir::Etc::SourceList=$PWD/sources.list" -o Dir::Etc::SourceParts=/dev/null -o "Dir::State::Lists=$PWD/apt" \
 		-o "Dir::Cache=$PWD/apt" -o Dir::State::Status=/dev/null -o Acquire::Languages=none
-	quietly apt-get "$@" update && quietly apt-get "$@" download iptables libxtables12 || exit
-	for package in ./*.deb; do
-		dpkg -x "$package" . || exit
+}
+
+unpack_bullseye() {
+	quietly bullseye apt-get download "$@" || return
+	for file in ./*.deb; do
+		dpkg -x "$file" . || return
 	done
-	rm -r apt sources.list ./*.deb && mv ../iptables.new ../iptables-1.8.7
+	rm -r apt sources.list ./*.deb
+}
+
+unpack_old_iptables() (
+	enter_bullseye .tools/iptables.new && unpack_bullseye iptables libxtables12 && mv ../iptables.new ../iptables-1.8.7
+)
+
+unpack_old_kernel() (
+	enter_bullseye .tools/kernel-5.10.new || exit
+	package=$(bullseye apt-cache depends linux-image-cloud-amd64 | sed -n 's/^ *Depends: \(linux-image-[0-9].*\)/\1/p')
+	unpack_bullseye "$package" && quietly depmod -b . "${package#linux-image-}" && mv ../kernel-5.10.new ../kernel-5.10
 )
 
 # The conformance suite's go.mod names the version, and its go.sum vouches for it.
@@ -168,7 +192,7 @@ copy_crd() (
 	mkdir -p .tools && cat "$dir"/config/crd/experimental/*_clusternetworkpolicies.yaml >.tools/clusternetworkpolicies.yaml
 )
 
-if [ -n "$routers$debs$kernels$promtool$old_iptables" ] && have apt-get; then
+if [ -n "$routers$debs$kernels$promtool$old_iptables$old_kernel" ] && have apt-get; then
 	apt_get update
 fi
 if [ -n "$debs" ]; then
@@ -180,6 +204,10 @@ for kernel in $kernels; do
 	echo "Unpacking Debian's kernel into .tools/${kernel%=*}"
 	{ have apt-get && unpack_kernel "${kernel%=*}" "${kernel#*=}"; } || lack "Debian's ${kernel#*=}"
 done
+if [ -n "$old_kernel" ]; then
+	echo "Unpacking Debian 11's kernel into .tools/kernel-5.10"
+	{ have apt-get && unpack_old_kernel; } || lack "Debian 11's kernel"
+fi
 if [ -n "$promtool" ]; then
 	echo "Unpacking Debian's promtool into .tools"
 	{ have apt-get && unpack_promtool; } || lack "promtool, from Debian's $promtool"

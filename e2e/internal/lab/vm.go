@@ -64,7 +64,7 @@ func (vm VM) Run(t T, tests ...string) {
 	kernelDir := filepath.Join(Root(), ".tools", strings.TrimSuffix("kernel-"+vm.Kernel, "-"))
 	kernels, _ := filepath.Glob(kernelDir + "/boot/vmlinuz-*")
 	if len(kernels) != 1 {
-		LeaveOut(t, "needs Debian's kernel, from scripts/tools.sh vm")
+		LeaveOut(t, "needs Debian's kernel, from scripts/tools.sh vm old-kernel")
 	}
 	// Alternatives at the top level of one pattern may each have their subtests.
 	var patterns []string
@@ -124,6 +124,7 @@ func (vm VM) buildInitrd(t T, kernelDir, script string) string {
 	for _, name := range []string{"sh", "ip", "bridge", "tc", "nft", "ipset", "conntrack", "ethtool", "busybox", "xtables-nft-multi", "xtables-legacy-multi"} {
 		a.program("/bin/"+name, Need(t, name))
 	}
+	a.program("/bin/ipvsadm", Need(t, "ipvsadm"))
 	a.program("/sbin/modprobe", Need(t, "modprobe"))
 	for _, family := range []string{"iptables", "ip6tables"} {
 		for _, suffix := range []string{"", "-save", "-restore"} {
@@ -141,7 +142,7 @@ func (vm VM) buildInitrd(t T, kernelDir, script string) string {
 		}
 	}
 	a.tree(kernelDir, "/lib/modules", regexp.MustCompile(
-		`/modules\.[a-z.]+$|/kernel/(net|lib|crypto|arch/x86/crypto|fs/overlayfs|drivers/net/(vxlan|wireguard))/|/drivers/net/[^/]+$`))
+		`/modules\.[a-z.]+$|/kernel/(net|lib|crypto|arch/x86/crypto|fs/overlayfs|drivers/net/(bonding|vxlan|wireguard))/|/drivers/net/[^/]+$`))
 	if vm.NICs {
 		a.tree(kernelDir, "/lib/modules", regexp.MustCompile(`/drivers/(virtio|net/ethernet/intel/e1000)/`))
 	}
