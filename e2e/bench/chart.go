@@ -23,10 +23,10 @@ func drawChart(rows []*row, peer string) []byte {
 	draw(`<svg xmlns="http://www.w3.org/2000/svg" width="%g" height="%g" font-family="sans-serif" font-size="13">`, width, bottom+30)
 	draw(`<rect width="100%%" height="100%%" fill="white"/>`)
 	draw(`<text x="12" y="24" font-size="16" font-weight="bold">Times better than %s</text>`, peer)
-	draw(`<text x="12" y="42" fill="#555">Blue: k3snet. Grey: the limit. Red: the target.</text>`)
+	draw(`<text x="12" y="42" fill="#555">Blue: k3snet. Grey: the limit.</text>`)
 	for i := range doublings + 1 {
 		at := x(float64(int(1) << i))
-		draw(`<path d="M%.1f %gV%g" stroke="#ddd"/><text x="%[1].1f" y="%[4]g" text-anchor="middle" fill="#555">%dx</text>`, at, top, bottom, bottom+18, 1<<i)
+		draw(`<path d="M%.1f %gV%g" stroke="#ddd"/><text x="%.1[1]f" y="%[4]g" text-anchor="middle" fill="#555">%dx</text>`, at, top, bottom, bottom+18, 1<<i)
 	}
 	for i, r := range rows {
 		better := func(ratio float64) float64 {
@@ -43,10 +43,6 @@ func drawChart(rows []*row, peer string) []byte {
 			end = max(end, x(best))
 		}
 		draw(`<rect x="%g" y="%g" width="%.1f" height="12" fill="#2563c9"/>`, left, y+6, x(times)-left)
-		if r.target != 0 {
-			draw(`<path d="M%.1f %gv20" stroke="#d22" stroke-width="2"/>`, x(better(r.target)), y+2)
-			end = max(end, x(better(r.target)))
-		}
 		draw(`<text x="%.1f" y="%g" fill="#2563c9">%.1fx</text>`, end+6, y+16, times)
 	}
 	draw(`</svg>`)
