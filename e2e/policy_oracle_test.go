@@ -14,7 +14,7 @@ import (
 // TestPolicyAgreesWithOracle takes K3SNET_POLICY_STEPS and K3SNET_POLICY_SEED.
 func TestPolicyAgreesWithOracle(t *testing.T) {
 	t.Parallel()
-	steps, seed := envNumber(t, "K3SNET_POLICY_STEPS", 6), envNumber(t, "K3SNET_POLICY_SEED", 1)
+	steps, seed := envNumber(t, "K3SNET_POLICY_STEPS", 4), envNumber(t, "K3SNET_POLICY_SEED", 1)
 	s := newPolicyScene(t)
 	s.API.InstallPolicyCRD()
 	for i, b := range []backendCase{caseVXLAN, caseHostGW, caseWireGuard} {
@@ -22,19 +22,24 @@ func TestPolicyAgreesWithOracle(t *testing.T) {
 			s.run(t, b.name+path, func(t *testing.T, s *policyScene) {
 				s.start(b, path != "", map[string][]string{"host-gw": {"--firewall-mode=iptables", "--hairpin-mode=promiscuous-bridge"}}[b.name+path]...)
 				w := &policyWalk{s, &oracle.Generator{Rand: rand.New(rand.NewPCG(uint64(seed), uint64(2*i+j))), Namespaces: []string{shop, office, park}}}
+				w.populate()
+				for range steps {
+					w.replacePolicies()
+					w.agree()
+				}
 				w.walk(t, steps)
 			})
 		}
 	}
 }
 
-// A policyWalk changes one object at a time.
+// A policyWalk makes random changes to a scene.
 type policyWalk struct {
 	*policyScene
 	g *oracle.Generator
 }
 
-func (w *policyWalk) walk(t *testing.T, steps int) {
+func (w *policyWalk) populate() {
 	for i := range w.g.Namespaces {
 		w.relabelNamespace(w.world.Namespaces[i])
 	}
@@ -44,11 +49,20 @@ func (w *policyWalk) walk(t *testing.T, steps int) {
 	for i := range 6 {
 		w.addPod(w.Nodes[i%2])
 	}
-	for range 3 {
+}
+
+func (w *policyWalk) replacePolicies() {
+	w.dropPolicies()
+	for range 5 {
 		w.changePolicy()
+	}
+	for range w.g.IntN(5) {
 		w.changeClusterPolicy()
 	}
+}
 
+// walk changes one object at a time.
+func (w *policyWalk) walk(t *testing.T, steps int) {
 	// What one end has denied before a change and denies after it is denied throughout. A new pod's packets had no past in which
 	// they were allowed. Two steps count, since a change that the other end hides may still be on its way.
 	type knockAt struct {
@@ -119,7 +133,7 @@ func (w *policyWalk) drawBlocks() {
 }
 
 func (w *policyWalk) changePolicy() string {
-	if count := len(w.world.Policies); count > 2+w.g.IntN(4) {
+	if count := len(w.world.Policies); count > 3+w.g.IntN(4) {
 		w.dropPolicy(w.g.IntN(count))
 		return "removed a NetworkPolicy"
 	}
