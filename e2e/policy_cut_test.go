@@ -129,9 +129,12 @@ func (s *policyScene) wantCut(talks []*talk) {
 }
 
 func checkLosersAreCut(t *testing.T, s *policyScene) {
-	const ingressOnly = `{podSelector: {matchLabels: {role: server}}, ingress: [{from: [{namespaceSelector: {}, podSelector: {matchLabels: {role: friend}}}]}]}`
+	const ingressOnly = `{podSelector: {matchLabels: {role: server}},
+  ingress: [{from: [{namespaceSelector: {}, podSelector: {matchLabels: {role: friend}}}]}]}`
 	server := s.pod(s.n1, shop, "server")
-	clients := []*lab.APIPod{s.pod(s.n1, park, "friend"), s.pod(s.n2, park, "friend"), s.pod(s.n1, office, "friend"), s.pod(s.n2, office, "friend")}
+	clients := []*lab.APIPod{
+		s.pod(s.n1, park, "friend"), s.pod(s.n2, park, "friend"), s.pod(s.n1, office, "friend"), s.pod(s.n2, office, "friend"),
+	}
 	officeIs := func(role string) func() {
 		return func() {
 			s.setRole(clients[2], role)

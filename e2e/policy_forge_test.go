@@ -49,7 +49,8 @@ func ipFrame(from, to netip.Addr, protocol byte, body []byte, sumAt int) []byte 
 }
 
 func udpFrame(from, to netip.Addr, text string) []byte {
-	return ipFrame(from, to, unix.IPPROTO_UDP, slices.Concat(bigEndian(9), bigEndian(9), bigEndian(8+len(text)), []byte{0, 0}, []byte(text)), 6)
+	datagram := slices.Concat(bigEndian(9), bigEndian(9), bigEndian(8+len(text)), []byte{0, 0}, []byte(text))
+	return ipFrame(from, to, unix.IPPROTO_UDP, datagram, 6)
 }
 
 func (s *policyScene) forgeries(from, to *lab.APIPod) *forgeries {
@@ -67,7 +68,8 @@ func (s *policyScene) forgeries(from, to *lab.APIPod) *forgeries {
 	}
 	arp := func(mac net.HardwareAddr, ip netip.Addr) func(string) []byte {
 		return func(text string) []byte {
-			return slices.Concat(bigEndian(unix.ETH_P_ARP), []byte{0, 1, 8, 0, 6, 4, 0, 2}, mac, ip.AsSlice(), their, to4.AsSlice(), []byte(text))
+			reply := []byte{0, 1, 8, 0, 6, 4, 0, 2}
+			return slices.Concat(bigEndian(unix.ETH_P_ARP), reply, mac, ip.AsSlice(), their, to4.AsSlice(), []byte(text))
 		}
 	}
 	// The name is in place of options, so the receiver learns nothing from what does arrive.

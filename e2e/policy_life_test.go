@@ -196,7 +196,8 @@ func checkCRDComesAndGoes(t *testing.T, s *policyScene) {
 	s.agree()
 	s.Eventually("the condition and an Event name the policy", func() error {
 		names := func(e corev1.Event) bool { return strings.Contains(e.Message, "by-name") }
-		if c := waitCondition(s.n1, "NetworkPolicy"); c.OK || !strings.Contains(c.Message, "by-name") || !slices.ContainsFunc(s.API.Events(), names) {
+		c := waitCondition(s.n1, "NetworkPolicy")
+		if c.OK || !strings.Contains(c.Message, "by-name") || !slices.ContainsFunc(s.API.Events(), names) {
 			return fmt.Errorf("the condition is %+v, and there are %d Events", c, len(s.API.Events()))
 		}
 		return nil
@@ -219,7 +220,9 @@ func checkCRDComesAndGoes(t *testing.T, s *policyScene) {
 func checkVerdictsOutlast(_ *testing.T, s *policyScene) {
 	trials := s.guard()
 	pinger := s.pods[4].StartPinger(s.pods[0].IP(lab.V4))
-	floods := []*flood{startFlood(s.pods[2].Host, s.pods[0].Addrs, lab.PingInterval), startFlood(s.pods[5].Host, s.pods[0].Addrs, lab.PingInterval)}
+	floods := []*flood{
+		startFlood(s.pods[2].Host, s.pods[0].Addrs, lab.PingInterval), startFlood(s.pods[5].Host, s.pods[0].Addrs, lab.PingInterval),
+	}
 	heard := listenForFloods(s.pods[0].Host)
 	restart := func() {
 		for _, n := range s.Nodes {

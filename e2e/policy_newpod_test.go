@@ -137,7 +137,10 @@ func checkNewPodIsNeverOpen(t *testing.T, s *policyScene) {
 		// last is the namespace of the address's last owner, whom the flood did reach.
 		last        string
 		down, crash bool
-	}{{}, {down: true}, {last: park}, {last: shop}, {last: park, down: true}, {last: shop, down: true}, {last: shop, down: true, crash: true}} {
+	}{
+		{}, {down: true}, {last: park}, {last: shop},
+		{last: park, down: true}, {last: shop, down: true}, {last: shop, down: true, crash: true},
+	} {
 		t.Logf("%+v", c)
 		var last *lab.APIPod
 		if c.last != "" {
@@ -196,7 +199,8 @@ func (s *policyScene) crash(p *lab.APIPod) {
 func checkFirstConnection(_ *testing.T, s *policyScene) {
 	s.guard()
 	servers, friends := []*lab.APIPod{s.pods[0], s.pods[3]}, []*lab.APIPod{s.pods[1], s.pods[4]}
-	s.policy(office, "to-servers", `{podSelector: {}, policyTypes: [Egress], egress: [{to: [{namespaceSelector: {}, podSelector: {matchLabels: {role: server}}}]}]}`)
+	s.policy(office, "to-servers", `{podSelector: {}, policyTypes: [Egress],
+  egress: [{to: [{namespaceSelector: {}, podSelector: {matchLabels: {role: server}}}]}]}`)
 	s.agree()
 	for range 3 {
 		server, friend := s.schedule(s.n1, withRole(shop, "server")), s.schedule(s.n1, withRole(office, "friend"))

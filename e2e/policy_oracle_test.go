@@ -17,11 +17,13 @@ func TestPolicyAgreesWithOracle(t *testing.T) {
 	steps, seed := envNumber(t, "K3SNET_POLICY_STEPS", 4), envNumber(t, "K3SNET_POLICY_SEED", 1)
 	s := newPolicyScene(t)
 	s.API.InstallPolicyCRD()
+	flags := map[string][]string{"host-gw": {"--firewall-mode=iptables", "--hairpin-mode=promiscuous-bridge"}}
 	for i, b := range []backendCase{caseVXLAN, caseHostGW, caseWireGuard} {
 		for j, path := range []string{"", "-fast-path"} {
 			s.run(t, b.name+path, func(t *testing.T, s *policyScene) {
-				s.start(b, path != "", map[string][]string{"host-gw": {"--firewall-mode=iptables", "--hairpin-mode=promiscuous-bridge"}}[b.name+path]...)
-				w := &policyWalk{s, &oracle.Generator{Rand: rand.New(rand.NewPCG(uint64(seed), uint64(2*i+j))), Namespaces: []string{shop, office, park}}}
+				s.start(b, path != "", flags[b.name+path]...)
+				random := rand.New(rand.NewPCG(uint64(seed), uint64(2*i+j)))
+				w := &policyWalk{s, &oracle.Generator{Rand: random, Namespaces: []string{shop, office, park}}}
 				w.populate()
 				for range steps {
 					w.replacePolicies()
@@ -180,7 +182,8 @@ func (w *policyWalk) addPod(n *lab.Node) string {
 func (w *policyWalk) addBystander() string {
 	w.made++
 	o, twin := w.g.Pod(fmt.Sprint("bystander-", w.made)), oracle.Pick(w.g, w.pods)
-	o.Spec = corev1.PodSpec{NodeName: twin.Node.Name, Containers: []corev1.Container{{Name: "main", Image: "none"}}, HostNetwork: w.g.IntN(2) == 0}
+	o.Spec = corev1.PodSpec{NodeName: twin.Node.Name, Containers: []corev1.Container{{Name: "main", Image: "none"}}}
+	o.Spec.HostNetwork = w.g.IntN(2) == 0
 	status, host := corev1.PodStatus{Phase: corev1.PodSucceeded}, twin.Host
 	if o.Spec.HostNetwork {
 		status.Phase, host = corev1.PodRunning, twin.Node.Host

@@ -126,7 +126,8 @@ func (s *policyScene) launch(p *lab.APIPod) *lab.APIPod {
 func (s *policyScene) withHostPort(p *lab.APIPod) *lab.APIPod {
 	s.hostPorts[p] = 20000 + s.made
 	p.Runtime.CapabilityArgs["portMappings"] = []keys{
-		{"hostPort": s.hostPorts[p], "containerPort": 80, "protocol": "tcp"}, {"hostPort": s.hostPorts[p], "containerPort": 80, "protocol": "udp"},
+		{"hostPort": s.hostPorts[p], "containerPort": 80, "protocol": "tcp"},
+		{"hostPort": s.hostPorts[p], "containerPort": 80, "protocol": "udp"},
 	}
 	return p
 }

@@ -34,7 +34,8 @@ func benchPolicy(b *bench) {
 	l := lab.New(b, lab.Options{API: true, NoDaemon: true})
 	w := newWorkload(b, l.API)
 	l.API.Request("POST", lab.Policies(namespaceOf(1)), fmt.Sprintf(`{"metadata": {"name": "client"}, "spec": {"podSelector": %s,
-		"policyTypes": ["Egress"], "egress": [{%s, "to": [{"namespaceSelector": {}, "podSelector": %s}]}]}}`, appSelector(1), ports, appSelector(0)), nil)
+		"policyTypes": ["Egress"], "egress": [{%s, "to": [{"namespaceSelector": {}, "podSelector": %s}]}]}}`,
+		appSelector(1), ports, appSelector(0)), nil)
 	for _, s := range []policySize{
 		{50, 10, 10, b.size(10, 2), 3, 1.0 / 20, 0},
 		{b.size(5000, 120), b.size(1000, 20), b.size(50, 10), 2, 100, 1.0 / 1000, 1.0 / 8},
@@ -45,7 +46,8 @@ func benchPolicy(b *bench) {
 		}
 		w.race(s)
 	}
-	b.note("Each policy selects one app, and admits another and a tenth of %d namespaces. A stored Pod has %d bytes.", namespaces, w.model.Size())
+	b.note("Each policy selects one app, and admits another and a tenth of %d namespaces. A stored Pod has %d bytes.",
+		namespaces, w.model.Size())
 	b.note("kube-router runs as a firewall only, beside a k3snet whose memory and CPU are not counted. The limit is k3snet with no engine.")
 	b.note("Enforcement is timed from before the API request; rounds open and close in turn. A remote pod comes, changes its app and goes.")
 	b.note("Connections are between two pods on one node, with policies on both ends.")
@@ -82,7 +84,8 @@ func (w *workload) race(s policySize) {
 	if s.theirRounds > 0 {
 		all[2].engine.Kill()
 	}
-	w.timeAdds(own, bare, row("added to ADD, if no policy can select the pod", "ms", bound, 1), row("added to ADD otherwise", "ms", bound, 20))
+	free := row("added to ADD, if no policy can select the pod", "ms", bound, 1)
+	w.timeAdds(own, bare, free, row("added to ADD otherwise", "ms", bound, 20))
 	for _, e := range all {
 		e.KillDaemon()
 		// All namespaces share one table of connections, which the next size should find empty.

@@ -78,8 +78,9 @@ func (w *workload) addApps(count int) {
 		app := w.apps
 		w.progress("creating policy %d", app+1)
 		g.Go(func() error {
-			return w.TryRequest("POST", lab.Policies(namespaceOf(app)), fmt.Sprintf(`{"metadata": {"name": "app-%d"}, "spec": {"podSelector": %s,
-				"ingress": [{%s, "from": [{"namespaceSelector": {}, "podSelector": %s}, {"namespaceSelector": {"matchLabels": {"tenth": "%d"}}}]}]}}`,
+			return w.TryRequest("POST", lab.Policies(namespaceOf(app)), fmt.Sprintf(`{"metadata": {"name": "app-%d"},
+				"spec": {"podSelector": %s, "ingress": [{%s,
+				"from": [{"namespaceSelector": {}, "podSelector": %s}, {"namespaceSelector": {"matchLabels": {"tenth": "%d"}}}]}]}}`,
 				app, appSelector(app), ports, appSelector(app+1), (app+5)%10), nil)
 		})
 	}

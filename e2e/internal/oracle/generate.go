@@ -61,7 +61,8 @@ func (g *Generator) Pod(name string) *corev1.Pod {
 		{Name: "sidecar", Image: "none", RestartPolicy: new(corev1.ContainerRestartPolicyAlways)}, {Name: "init", Image: "none"},
 	}
 	for _, port := range portNames {
-		c := Pick(g, []*corev1.Container{&p.Spec.Containers[0], &p.Spec.Containers[0], &p.Spec.InitContainers[0], &p.Spec.InitContainers[1]})
+		main := &p.Spec.Containers[0]
+		c := Pick(g, []*corev1.Container{main, main, &p.Spec.InitContainers[0], &p.Spec.InitContainers[1]})
 		c.Ports = append(c.Ports, corev1.ContainerPort{Name: port, ContainerPort: Pick(g, PortNumbers), Protocol: Pick(g, protocols)})
 	}
 	return p

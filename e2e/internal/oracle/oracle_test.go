@@ -16,7 +16,10 @@ nodes:
 - {metadata: {name: n2, labels: {db: ""}}, spec: {podCIDRs: [10.0.2.0/24]}, status: {addresses: [{type: InternalIP, address: 192.0.2.2}]}}
 pods:
 - metadata: {namespace: shop, labels: {app: web}}
-  spec: {nodeName: n1, containers: [{ports: [{name: http, containerPort: 80}]}], initContainers: [{ports: [{name: early, containerPort: 81}]}]}
+  spec:
+    nodeName: n1
+    containers: [{ports: [{name: http, containerPort: 80}]}]
+    initContainers: [{ports: [{name: early, containerPort: 81}]}]
   status: {podIPs: [{ip: 10.0.1.2}]}
 - {metadata: {namespace: shop, labels: {app: cart}}, status: {podIPs: [{ip: 10.0.2.2}]}}
 - {metadata: {namespace: ops, labels: {app: cart}}, status: {podIPs: [{ip: 10.0.2.3}]}}
@@ -30,11 +33,13 @@ func TestVerdicts(t *testing.T) {
 		return fmt.Sprintf("policies: [{metadata: {namespace: shop}, spec: {podSelector: {matchLabels: {app: web}}, %s}}]\n", spec)
 	}
 	tiers := func(admin, baseline string) string {
-		return fmt.Sprintf(`clusterPolicies: [{spec: {tier: Baseline, subject: {namespaces: {}}, ingress: [{action: %s, from: [{namespaces: {}}]}]}},
+		return fmt.Sprintf(`clusterPolicies: [
+  {spec: {tier: Baseline, subject: {namespaces: {}}, ingress: [{action: %s, from: [{namespaces: {}}]}]}},
   {spec: {tier: Admin, priority: 2, subject: {namespaces: {}}, ingress: [{action: Deny, from: [{namespaces: {}}]}]}},
   {spec: {tier: Admin, priority: 1, subject: {namespaces: {}}, ingress: [{action: %s, from: [{namespaces: {}}]}]}}]`, baseline, admin)
 	}
-	const denyNode = "clusterPolicies: [{spec: {tier: Admin, subject: {namespaces: {}}, egress: [{action: Deny, to: [{nodes: {matchLabels: {db: ''}}}]}]}}]"
+	const denyNode = `clusterPolicies: [{spec: {tier: Admin, subject: {namespaces: {}},
+  egress: [{action: Deny, to: [{nodes: {matchLabels: {db: ''}}}]}]}}]`
 	carts := policy("ingress: [{from: [{podSelector: {matchLabels: {app: cart}}}]}]")
 	for _, c := range []struct {
 		policies, from, to string
@@ -50,7 +55,8 @@ func TestVerdicts(t *testing.T) {
 		{carts, cart, web, 80, true},
 		{carts, opsCart, web, 80, false},
 		{carts, failed, web, 80, false},
-		{policy("ingress: [{from: [{namespaceSelector: {matchExpressions: [{key: team, operator: NotIn, values: [shop]}]}}]}]"), opsCart, web, 80, true},
+		{policy("ingress: [{from: [{namespaceSelector: {matchExpressions: [{key: team, operator: NotIn, values: [shop]}]}}]}]"),
+			opsCart, web, 80, true},
 		{policy("ingress: [{from: [{ipBlock: {cidr: 10.0.0.0/8, except: [10.0.2.2/32]}}]}]"), cart, web, 80, false},
 		{policy("ingress: [{from: [{ipBlock: {cidr: 192.0.2.2/32}}]}]"), tunnel, web, 80, true},
 		{policy("ingress: [{ports: [{port: http}]}]"), cart, web, 80, true},
