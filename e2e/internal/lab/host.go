@@ -24,6 +24,7 @@ type Host struct {
 
 	net, mnt, uts *os.File
 	nics          []*nic
+	knocks        int // sent by UDP
 
 	mu        sync.Mutex
 	sockets   []io.Closer

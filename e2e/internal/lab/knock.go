@@ -115,6 +115,14 @@ func (k Knock) send() (unix.PollFd, error) {
 		protocol = 0
 	}
 	fd, err := unix.Socket(domain, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, protocol)
+	if err == nil && k.Protocol == corev1.ProtocolUDP {
+		// On a port that the kernel picks again, a knock would pass as part of an earlier flow until that is cut.
+		k.From.knocks++
+		port := 21000 + k.From.knocks%11000
+		err = unix.Bind(fd, map[int]unix.Sockaddr{
+			unix.AF_INET: &unix.SockaddrInet4{Port: port}, unix.AF_INET6: &unix.SockaddrInet6{Port: port},
+		}[domain])
+	}
 	if err == nil {
 		// A reset leaves no socket behind to meet a later knock.
 		err = errors.Join(unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}), unix.Connect(fd, to))
