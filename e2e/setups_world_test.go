@@ -227,7 +227,10 @@ const startLimit = time.Minute
 func (w *world) launchFlannel() (flannelds []*lab.Process) {
 	for i, n := range w.Nodes {
 		f := w.shape.flannel
-		f.Args = append(w.flags(i+1, w.shape.flags), "--iptables-resync=3600") // each costs dozens of programs
+		f.Args = w.flags(i+1, w.shape.flags)
+		if f.Real() {
+			f.Args = append(f.Args, "--iptables-resync=3600") // each costs dozens of programs
+		}
 		flannelds = append(flannelds, n.LaunchFlannel(f))
 	}
 	for i, n := range w.Nodes {
