@@ -344,7 +344,7 @@ func TestConfigRefusals(t *testing.T) {
 	wantRefusal(n, 2, "did you mean --backend?", source, "-bakend=vxlan")
 	wantRefusal(n, 2, "etcd is not offered", "--etcd-endpoints=http://192.168.79.2:2379")
 	wantRefusal(n, 2, `line 4: vxlan: unknown key "prot"`, source, "--config=/etc/typo.yaml")
-	wantRefusal(n, 2, "overlaps the node's own network 192.168.77.0/24", source, "--cluster-cidr=10.42.0.0/16,192.168.0.0/16")
+	wantRefusal(n, 2, "overlaps the node's own network 192.168.77.0/24", source, "--backend=wireguard", "--cluster-cidr=10.42.0.0/16,192.168.0.0/16")
 	wantRefusal(n, 2, "give --kubeconfig, or --nodes-file")
 	// Another program may yet write these files, so systemd must try again.
 	wantRefusal(n, 1, "/etc/broken.conflist", source, "--flannel-cni-conf=/etc/broken.conflist")

@@ -188,7 +188,9 @@ func TestUnderlayTooSmallForIPv6(t *testing.T) {
 	t.Parallel()
 	l := lab.New(t, lab.Options{Nodes: 2, Stack: lab.DualOnIPv4, MTU: 1280})
 	l.WaitMesh()
-	l.Eventually("the shortfall is named", func() error { return failsWith(healthz(l.Nodes[0]), "IPv6 needs 1280") })
+	// Fragments carry the traffic, so it is named and is no fault.
+	l.Nodes[0].WaitLog("IPv6 needs 1280")
+	l.Eventually("the node is healthy", func() error { return healthz(l.Nodes[0]) })
 	l.Must(l.Nodes[0].Pod().Bulk(l.Nodes[1].Pod().IP(lab.V6), 1<<20))
 }
 
