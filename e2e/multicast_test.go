@@ -38,6 +38,8 @@ func join(h *lab.Host, group netip.Addr) *member {
 		return err
 	})
 	h.Lab.T.Cleanup(func() { _ = m.Close() })
+	// Ten datagrams in fragments are more than the default holds.
+	h.Lab.Must(m.SetReadBuffer(1 << 20))
 	go func() {
 		for data := make([]byte, 1<<16); ; {
 			size, from, err := m.ReadFromUDPAddrPort(data)
