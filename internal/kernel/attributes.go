@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"iter"
 
+	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 )
 
@@ -21,4 +22,10 @@ func Attributes(b []byte, header int) iter.Seq2[uint16, []byte] {
 			rest = rest[min((size+3)&^3, len(rest)):]
 		}
 	}
+}
+
+// Nested wraps a few short attributes in another.
+func Nested(kind uint16, inner ...netlink.Attribute) netlink.Attribute {
+	data, _ := netlink.MarshalAttributes(inner) // it fails only past 64 KiB
+	return netlink.Attribute{Type: kind | netlink.Nested, Data: data}
 }

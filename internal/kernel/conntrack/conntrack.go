@@ -84,7 +84,7 @@ func Relax(c *nft.Conn, chosen func(Flow) bool) error {
 	// From linux/netfilter/nf_conntrack_tcp.h. The second would keep a short timeout, and the third has RSTs checked.
 	const beLiberal, unacknowledged, maxAckSet = 0x08, 0x10, 0x20
 	valueAndMask := []byte{beLiberal, beLiberal | unacknowledged | maxAckSet}
-	info := nested(flowProtocolInfo, nested(infoTCP,
+	info := kernel.Nested(flowProtocolInfo, kernel.Nested(infoTCP,
 		netlink.Attribute{Type: tcpFlagsOfOriginal, Data: valueAndMask}, netlink.Attribute{Type: tcpFlagsOfTheReply, Data: valueAndMask}))
 	return change(c, Filter{Protocol: unix.IPPROTO_TCP}, chosen, requestChange, info)
 }
@@ -122,11 +122,6 @@ func identity(body []byte) (attributes []netlink.Attribute) {
 	return attributes
 }
 
-func nested(kind uint16, inner ...netlink.Attribute) netlink.Attribute {
-	data, _ := netlink.MarshalAttributes(inner) // they are short
-	return netlink.Attribute{Type: kind | netlink.Nested, Data: data}
-}
-
 func (f Filter) byTuple() []netlink.Attribute {
 	if f.Protocol == 0 {
 		return nil
@@ -136,8 +131,8 @@ func (f Filter) byTuple() []netlink.Attribute {
 		fields, flags = append(fields, netlink.Attribute{Type: destinationPort, Data: nft.Port(f.Port)}), flags|byPort
 	}
 	return []netlink.Attribute{
-		nested(flowOriginal, nested(tupleProtocol, fields...)),
-		nested(flowFilter, netlink.Attribute{Type: filterOriginal, Data: binary.NativeEndian.AppendUint32(nil, flags)}),
+		kernel.Nested(flowOriginal, kernel.Nested(tupleProtocol, fields...)),
+		kernel.Nested(flowFilter, netlink.Attribute{Type: filterOriginal, Data: binary.NativeEndian.AppendUint32(nil, flags)}),
 	}
 }
 

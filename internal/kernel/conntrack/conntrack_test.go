@@ -99,7 +99,7 @@ func TestRelax(t *testing.T) {
 	// The conntrack program makes its flows liberal.
 	strict := []netlink.Attribute{{Type: tcpFlagsOfOriginal, Data: []byte{0, 8}}, {Type: tcpFlagsOfTheReply, Data: []byte{0, 8}}}
 	all := func(Flow) bool { return true }
-	must(t, change(c, Filter{Protocol: unix.IPPROTO_TCP}, all, requestChange, nested(flowProtocolInfo, nested(infoTCP, strict...))))
+	must(t, change(c, Filter{Protocol: unix.IPPROTO_TCP}, all, requestChange, kernel.Nested(flowProtocolInfo, kernel.Nested(infoTCP, strict...))))
 	must(t, Relax(c, func(f Flow) bool { return f.Original.Source.Addr().Is6() }))
 	find := func(data []byte, path ...uint16) []byte {
 		for _, wanted := range path {

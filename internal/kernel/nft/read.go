@@ -172,7 +172,7 @@ func (c *Conn) Elements(id TableID, s Set) ([]Element, error) {
 
 // Element asks for one key of a set. Of an interval that holds the key, it returns the start.
 func (c *Conn) Element(id TableID, set, key string) (e Element, exists bool, _ error) {
-	keys := nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, nested(unix.NFTA_LIST_ELEM, nested(unix.NFTA_SET_ELEM_KEY,
+	keys := kernel.Nested(unix.NFTA_SET_ELEM_LIST_ELEMENTS, kernel.Nested(unix.NFTA_LIST_ELEM, kernel.Nested(unix.NFTA_SET_ELEM_KEY,
 		netlink.Attribute{Type: unix.NFTA_DATA_VALUE, Data: []byte(key)})))
 	q := question(unix.NFT_MSG_GETSETELEM, 0, id, name(unix.NFTA_SET_ELEM_LIST_SET, set), keys)
 	found, err := list(c, q, func(m netlink.Message) Element {
@@ -183,11 +183,6 @@ func (c *Conn) Element(id TableID, set, key string) (e Element, exists bool, _ e
 		return e, false, err
 	}
 	return found[0], true, nil
-}
-
-func nested(kind uint16, inner netlink.Attribute) netlink.Attribute {
-	data, _ := netlink.MarshalAttributes([]netlink.Attribute{inner}) // it is short
-	return netlink.Attribute{Type: kind | netlink.Nested, Data: data}
 }
 
 // Addresses returns what a set of single addresses holds, in order.

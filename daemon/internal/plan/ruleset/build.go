@@ -58,8 +58,6 @@ type builder struct {
 	family inet.Family
 }
 
-var multicast = []netip.Prefix{netip.MustParsePrefix("224.0.0.0/4"), netip.MustParsePrefix("ff00::/8")}
-
 // Build returns the node's ruleset.
 func Build(s Subject) *Ruleset {
 	cfg := s.Config
@@ -105,7 +103,7 @@ func Build(s Subject) *Ruleset {
 	}
 	fill(Pods, rs.clusterCIDRs)
 	fill(Local, s.PodCIDRs)
-	fill(Plain, merged(slices.Concat(multicast, cfg.Masquerade.NonMasqueradeCIDRs)))
+	fill(Plain, merged(slices.Concat(inet.Multicast[:], cfg.Masquerade.NonMasqueradeCIDRs)))
 	fill(Extra, merged(cfg.VXLAN.ExtraPeerCIDRs))
 	return rs
 }

@@ -91,7 +91,7 @@ func (s Shape) senderChains() []nft.Chain {
 // scopeChains drop what reaches a pod without being for its address, unless both pods are free. Only here is the port known.
 func (s Shape) scopeChains() []nft.Chain {
 	forward := nft.Chain{Name: "forward", Base: nft.Base{Type: nft.Filter, Hook: nft.Forward, Priority: bridgeFilterPriority}}
-	anyone := []netip.Prefix{netip.MustParsePrefix("224.0.0.0/3"), netip.MustParsePrefix("ff00::/8"), linkLocal6, inet.Single(netip.IPv4Unspecified())}
+	anyone := []netip.Prefix{netip.MustParsePrefix("224.0.0.0/3"), inet.Multicast[inet.IPv6], linkLocal6, inet.Single(netip.IPv4Unspecified())}
 	if cidr := inet.First(s.PodCIDRs, inet.IPv4); cidr.IsValid() {
 		anyone = append(anyone, inet.Single(broadcast(cidr)))
 	}
