@@ -50,7 +50,13 @@ func (c *hopCount) add(peer *Peer, by int) {
 
 func (t *peerTable) update(from viewpoint, nodes []*Node, proven map[netip.Prefix]bool) {
 	if !reflect.DeepEqual(from, t.from) {
-		*t = peerTable{from: from, contesting: map[string]*Node{}}
+		// Those whose way has moved leave under the old viewpoint, and join under the new.
+		if staying, ok := t.unmoved(from); ok {
+			t.update(t.from, staying, t.proven)
+		} else {
+			*t = peerTable{contesting: map[string]*Node{}}
+		}
+		t.from = from
 	}
 	gone, drafts := t.redraft(nodes)
 	if len(gone)+len(drafts) == 0 && maps.Equal(proven, t.proven) {

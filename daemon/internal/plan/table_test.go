@@ -76,6 +76,18 @@ func TestPlannerAgreesWithAFreshPlan(t *testing.T) {
 				}
 			},
 			"uplink": func(t *rapid.T) { f.Host = rapid.SampledFrom([]*Host{host, host, host, {}}).Draw(t, "host") },
+			"routes": func(t *rapid.T) {
+				routed := *host
+				routed.ToNodes, routed.Unrouted = slices.Clip(host.ToNodes), map[netip.Addr]bool{}
+				for range rapid.IntRange(1, 3).Draw(t, "routes") {
+					to := drawNode(t, "").Internal[0]
+					via := rapid.SampledFrom([]netip.Addr{{}, netip.MustParseAddr("192.168.1.254"), netip.MustParseAddr("10.42.11.1")}).Draw(t, "via")
+					mtu := rapid.SampledFrom([]int{0, 1400}).Draw(t, "MTU")
+					routed.ToNodes = append(routed.ToNodes, HostRoute{Dst: inet.Single(to), Gateway: via, Link: host.Links[0].Index, MTU: mtu})
+					routed.Unrouted[drawNode(t, "").Internal[0]] = true
+				}
+				f.Host = &routed
+			},
 			"": func(t *rapid.T) {
 				f = among(f, slices.Collect(maps.Values(others))...)
 				kept, fresh := planner.Make(f), Make(f)
@@ -138,6 +150,25 @@ func TestAJoinCostsOnlyThatPeer(t *testing.T) {
 		}
 		if allocations[3000] > allocations[600]+10 {
 			t.Errorf("%s: allocations by the number of nodes: %v", backend, allocations)
+		}
+	}
+}
+
+func TestRouteToOnePeerCostsOnlyThatPeer(t *testing.T) {
+	f, _ := cluster(t, "vxlan", 100)
+	var planner Planner
+	var before *Network
+	for i, n := range f.Nodes[1:4] {
+		host := *f.Host
+		host.ToNodes = append(slices.Clip(host.ToNodes), HostRoute{Dst: inet.Single(n.Internal[0]), Link: host.Links[0].Index, MTU: 1400})
+		f.Host = &host
+		f.Last = planner.Make(f)
+		var changed []string
+		for _, is := range Changes(before, f.Last.Network) {
+			changed = append(changed, fmt.Sprint(is.Node.Name, " ", is.Hops[0].MTU))
+		}
+		if before = f.Last.Network; i > 0 && !slices.Equal(changed, []string{n.Name + " 1350"}) {
+			t.Errorf("the route to %s changed %v", n.Name, changed)
 		}
 	}
 }
