@@ -2,12 +2,15 @@ package kernel
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"slices"
 
 	"github.com/mdlayher/netlink"
+	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 )
 
@@ -50,6 +53,27 @@ func (l *Listener) Subscribe(kind netlink.HeaderType, body []byte) error {
 		_ = l.conn.Close()
 	}
 	return err
+}
+
+// Ignore has the kernel leave out the notifications of some kinds that a socket's own requests cause.
+func (l *Listener) Ignore(port uint32, kinds ...uint16) error {
+	// A filter reads in network order, and the header is in the machine's.
+	const kindAt, portAt = 4, 12
+	port = binary.BigEndian.Uint32(binary.NativeEndian.AppendUint32(nil, port))
+	program := []bpf.Instruction{
+		bpf.LoadAbsolute{Off: portAt, Size: 4},
+		bpf.JumpIf{Val: port, SkipFalse: uint8(len(kinds) + 1)},
+		bpf.LoadAbsolute{Off: kindAt, Size: 2},
+	}
+	for i, kind := range kinds {
+		kind = binary.BigEndian.Uint16(binary.NativeEndian.AppendUint16(nil, kind))
+		program = append(program, bpf.JumpIf{Val: uint32(kind), SkipTrue: uint8(len(kinds) - i)})
+	}
+	filter, err := bpf.Assemble(append(program, bpf.RetConstant{Val: math.MaxUint32}, bpf.RetConstant{}))
+	if err != nil {
+		return err
+	}
+	return l.conn.SetBPF(filter)
 }
 
 // Run calls each for every notification, and lost when some were dropped or

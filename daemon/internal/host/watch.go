@@ -28,6 +28,8 @@ func (h *Part) Watch(ctx context.Context, e loop.Events) error {
 	if err != nil {
 		return err
 	}
+	// Those of a large start would overrun the socket. That costs only an audit, so a refusal is no error.
+	_ = listener.Ignore(h.Conn.Port(), unix.RTM_NEWROUTE, unix.RTM_NEWNEIGH)
 	h.plan.Store(&plan.Plan{})
 	lost := func() {
 		h.Missed()

@@ -37,6 +37,9 @@ func Dial() (*Conn, error) {
 	return &Conn{socket: socket}, nil
 }
 
+// Port returns the socket's netlink address, which the notifications of its requests carry.
+func (c *Conn) Port() uint32 { return c.socket.PID() }
+
 // Close closes the socket.
 func (c *Conn) Close() { _ = c.socket.Close() }
 
