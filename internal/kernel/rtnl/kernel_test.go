@@ -1,6 +1,7 @@
 package rtnl
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -13,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"k3snet.io/k3snet/internal/inet"
+	"k3snet.io/k3snet/internal/kernel"
 	"k3snet.io/k3snet/internal/kernel/kerneltest"
 )
 
@@ -298,5 +300,31 @@ func TestRefusalHasTheKernelsExplanation(t *testing.T) {
 		if !errors.Is(err, unix.ENETUNREACH) || !strings.Contains(err.Error(), "(Nexthop has invalid gateway)") {
 			t.Errorf("got %v", err)
 		}
+	}
+}
+
+func TestListenerCanIgnoreOneSocketsWrites(t *testing.T) {
+	kerneltest.Isolate(t)
+	c, err := Dial()
+	must(t, err)
+	defer c.Close()
+	l, err := kernel.Listen(unix.NETLINK_ROUTE, unix.RTNLGRP_IPV4_ROUTE)
+	must(t, err)
+	must(t, l.Ignore(c.Port(), unix.RTM_NEWROUTE, unix.RTM_NEWNEIGH))
+	own := []Route{{Dst: prefix("10.1.0.0/16"), Type: unix.RTN_BLACKHOLE}}
+	must(t, errors.Join(ReplaceAll(c, own), DeleteAll(c, own)))
+	kerneltest.Sh(t, "ip route add blackhole 10.2.0.0/16")
+
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	var heard []string
+	must(t, l.Run(ctx, func(m kernel.Message) {
+		r, _ := ParseRoute(m.Data)
+		if heard = append(heard, fmt.Sprint(m.Header.Type == unix.RTM_NEWROUTE, r.Dst)); len(heard) == 2 {
+			cancel()
+		}
+	}, func() {}))
+	if want := []string{"false 10.1.0.0/16", "true 10.2.0.0/16"}; !slices.Equal(heard, want) {
+		t.Errorf("heard %q, want %q", heard, want)
 	}
 }
