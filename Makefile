@@ -10,9 +10,9 @@ LDFLAGS := -s -w -X main.version=$(VERSION)
 
 .PHONY: build demo test conformance bench lint clean
 
-# bin/k3snet and bin/k3snet-daemon.
+# bin/k3snet, bin/k3snet-daemon and bin/kubectl-k3snet.
 build:
-	go build -ldflags '$(LDFLAGS)' -o bin/ ./plugins/k3snet ./daemon/k3snet-daemon
+	go build -ldflags '$(LDFLAGS)' -o bin/ ./plugins/k3snet ./daemon/k3snet-daemon ./daemon/kubectl-k3snet
 
 # Three nodes on this machine. KEEP=1 opens a shell to look around.
 demo: build

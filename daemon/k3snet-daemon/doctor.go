@@ -1,56 +1,19 @@
 package main
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
-	"strings"
 
 	"github.com/spf13/cobra"
 
+	"k3snet.io/k3snet/daemon/internal/cli/command"
 	"k3snet.io/k3snet/daemon/internal/cli/doctor"
 	"k3snet.io/k3snet/daemon/internal/cli/terminal"
 	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/pkg/config"
 )
-
-// errReported exits 1 with no further word.
-var errReported = errors.New("reported")
-
-// output is the flag -o, of text or JSON.
-type output string
-
-func (o *output) String() string { return string(*o) }
-func (*output) Type() string     { return "text|json" }
-
-func (o *output) Set(text string) error {
-	*o = output(strings.ToLower(text))
-	if *o != "text" && *o != "json" {
-		return fmt.Errorf("there is no output format %q; choose text or json", text)
-	}
-	return nil
-}
-
-func (o *output) write(w io.Writer, value any, asText func(io.Writer) error) error {
-	if *o != "json" {
-		return asText(w)
-	}
-	return writeJSON(w, value)
-}
-
-func writeJSON(w io.Writer, value any) error {
-	encoder := json.NewEncoder(w)
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(value)
-}
-
-func outputFlag(cmd *cobra.Command) *output {
-	format := output("text")
-	cmd.Flags().VarP(&format, "output", "o", "the format")
-	return &format
-}
 
 // unanswered says what to do when a question to the daemon has failed.
 func unanswered(err error) error {
@@ -64,14 +27,14 @@ func unanswered(err error) error {
 }
 
 func statusCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "status", Short: "Show this node, its peers and its pods", Args: noArgs}
-	format := outputFlag(cmd)
+	cmd := &cobra.Command{Use: "status", Short: "Show this node, its peers and its pods", Args: command.NoArgs}
+	format := command.OutputFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		status, err := status.Fetch(cmd.Context())
 		if err != nil {
 			return unanswered(err)
 		}
-		return format.write(cmd.OutOrStdout(), status, func(w io.Writer) error { return doctor.PrintStatus(w, status) })
+		return format.Write(cmd.OutOrStdout(), status, func(w io.Writer) error { return doctor.PrintStatus(w, status) })
 	}
 	return cmd
 }
@@ -84,15 +47,15 @@ func doctorCommand() *cobra.Command {
 			"It takes the settings of the running daemon. If that is down, give doctor the daemon's flags.\n" +
 			"With a --kubeconfig that may list NetworkPolicies, it also checks that something enforces them.",
 	}
-	format := outputFlag(cmd)
+	format := command.OutputFlag(cmd)
 	return withConfig(cmd, func(cfg *config.Config) error {
 		report, err := doctor.Run(cmd.Context(), *cfg)
 		if err != nil {
 			return err
 		}
-		if err := format.write(cmd.OutOrStdout(), report, report.Print); err != nil || report.OK {
+		if err := format.Write(cmd.OutOrStdout(), report, report.Print); err != nil || report.OK {
 			return err
 		}
-		return errReported
+		return command.ErrReported
 	})
 }

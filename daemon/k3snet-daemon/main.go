@@ -18,6 +18,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"k3snet.io/k3snet/daemon"
+	"k3snet.io/k3snet/daemon/internal/cli/command"
 	"k3snet.io/k3snet/daemon/internal/dataplane/node"
 	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/plan"
@@ -27,9 +28,6 @@ import (
 
 // version is set by the linker.
 var version string
-
-// usageError is the user's to correct. It exits 2, where other errors exit 1.
-type usageError struct{ error }
 
 // errAnswered ends a command whose work was to print its help or the like.
 var errAnswered = errors.New("answered")
@@ -51,10 +49,10 @@ func main() {
 	if err == nil || errors.Is(err, errAnswered) {
 		return
 	}
-	if !errors.Is(err, errReported) {
+	if !errors.Is(err, command.ErrReported) {
 		fmt.Fprintln(os.Stderr, "k3snet-daemon:", err)
 	}
-	if _, usage := errors.AsType[usageError](err); usage || errors.Is(err, plan.ErrMisconfigured) || errors.Is(err, kube.ErrNoCluster) {
+	if _, usage := errors.AsType[command.UsageError](err); usage || errors.Is(err, plan.ErrMisconfigured) || errors.Is(err, kube.ErrNoCluster) {
 		os.Exit(2)
 	}
 	os.Exit(1)
@@ -70,7 +68,7 @@ func rootCommand() *cobra.Command {
 		CompletionOptions:  cobra.CompletionOptions{DisableDefaultCmd: true},
 		RunE:               runDaemon,
 	}
-	root.SetFlagErrorFunc(func(_ *cobra.Command, err error) error { return usageError{err} })
+	root.SetFlagErrorFunc(func(_ *cobra.Command, err error) error { return command.UsageError{Err: err} })
 	cobra.EnableCommandSorting = false
 	root.AddCommand(
 		statusCommand(),
@@ -81,10 +79,8 @@ func rootCommand() *cobra.Command {
 		smokeTestCommand(),
 		installCommand(),
 		uninstallCommand(),
-		migrateCommand(),
-		&cobra.Command{Use: "version", Short: "Print the version", Args: noArgs, Run: func(cmd *cobra.Command, _ []string) {
-			_, _ = fmt.Fprintln(cmd.OutOrStdout(), build.String())
-		}},
+		withKubeconfig(command.Migrate),
+		command.Version(),
 	)
 	commandHelp := root.HelpFunc()
 	root.SetHelpFunc(func(cmd *cobra.Command, args []string) {
@@ -103,13 +99,6 @@ func rootCommand() *cobra.Command {
 		_, _ = fmt.Fprint(cmd.OutOrStdout(), b.String(), "\n", config.Help())
 	})
 	return root
-}
-
-func noArgs(cmd *cobra.Command, args []string) error {
-	if len(args) > 0 {
-		return usageError{fmt.Errorf("%s takes no argument, but got %q", cmd.Name(), args[0])}
-	}
-	return nil
 }
 
 // withConfig makes cmd take the daemon's flags beside its own, and call run.
@@ -138,7 +127,7 @@ func loadConfig(cmd *cobra.Command, args []string) (*config.Config, error) {
 	loaded, err := config.Load(args, os.Environ(), own)
 	switch {
 	case err != nil:
-		return nil, usageError{err}
+		return nil, command.UsageError{Err: err}
 	case loaded.Help:
 		return nil, errors.Join(errAnswered, cmd.Help())
 	case loaded.Version:
@@ -165,12 +154,7 @@ func loadConfig(cmd *cobra.Command, args []string) (*config.Config, error) {
 
 func runDaemon(cmd *cobra.Command, args []string) error {
 	if len(args) > 0 && !strings.HasPrefix(args[0], "-") {
-		cmd.SuggestionsMinimumDistance = 2
-		hint := "--help lists them"
-		if near := cmd.SuggestionsFor(args[0]); len(near) > 0 {
-			hint = "did you mean " + near[0] + "?"
-		}
-		return usageError{fmt.Errorf("there is no command %q; %s", args[0], hint)}
+		return command.Unknown(cmd, args[0])
 	}
 	cfg, err := loadConfig(cmd, args)
 	if err != nil {

@@ -5,6 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"k3snet.io/k3snet/daemon/internal/cli/command"
 	"k3snet.io/k3snet/daemon/internal/cli/uninstall"
 )
 
@@ -42,6 +43,6 @@ func uninstallCommand() *cobra.Command {
 	}
 	cmd.Flags().BoolVar(&opts.DryRun, "dry-run", false, "list what would be removed, and change nothing")
 	cmd.Flags().BoolVar(&opts.Force, "force", false, "go on although pods are running; they lose their network")
-	cmd.AddCommand(uninstallClusterCommand())
+	cmd.AddCommand(withNamespace(func(connect command.Connect) *cobra.Command { return command.Uninstall("cluster", connect) }))
 	return cmd
 }

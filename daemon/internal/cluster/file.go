@@ -5,8 +5,6 @@ import (
 	"fmt"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"k3snet.io/k3snet/daemon/internal/cluster/nodesfile"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/internal/inet"
@@ -24,28 +22,9 @@ type File struct {
 	loaded fileStamp
 }
 
-// fileStamp changes whenever a file has to be read again.
-type fileStamp struct {
-	inode   uint64
-	size    int64
-	changed unix.Timespec
-}
-
 // NewFile returns a source that fills store. self names this node.
 func NewFile(path string, store *Store, self string) *File {
 	return &File{path: path, self: self, store: store}
-}
-
-func (f *File) stamp() fileStamp {
-	var st unix.Stat_t
-	if unix.Stat(f.path, &st) != nil {
-		return fileStamp{}
-	}
-	if st.Mode&unix.S_IFMT != unix.S_IFREG {
-		// A pipe that gave the first list has no second one.
-		return fileStamp{inode: st.Ino}
-	}
-	return fileStamp{inode: st.Ino, size: st.Size, changed: st.Ctim}
 }
 
 // Load reads the file for the first time. It may be a pipe.

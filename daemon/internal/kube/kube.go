@@ -15,10 +15,8 @@ import (
 	"net/url"
 	"os"
 	"strings"
-	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
 	_ "k8s.io/client-go/plugin/pkg/client/auth/oidc" // a kubeconfig's "auth-provider: oidc"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
@@ -39,6 +37,7 @@ var ErrNoCluster = errors.New("not running in a Kubernetes pod: give --kubeconfi
 // Client talks to one API server.
 type Client struct {
 	http   *http.Client
+	config *rest.Config
 	base   *url.URL
 	dialer *connrotation.Dialer
 }
@@ -51,7 +50,7 @@ func Connect(kubeconfig, apiURL string) (*Client, error) {
 		if err != nil {
 			return nil, fmt.Errorf("reading the kubeconfig: %w", err)
 		}
-		return newClient(cfg)
+		return New(cfg)
 	}
 	cfg, err := rest.InClusterConfig()
 	switch {
@@ -65,29 +64,38 @@ func Connect(kubeconfig, apiURL string) (*Client, error) {
 	if apiURL != "" {
 		cfg.Host = apiURL
 	}
-	return newClient(cfg)
+	return New(cfg)
 }
 
-// ConnectAsCaller finds credentials as kubectl does: kubeconfig if given,
-// else $KUBECONFIG, else ~/.kube/config, else k3s's file, else in-cluster.
-func ConnectAsCaller(kubeconfig string) (*Client, error) {
+// Caller finds credentials as kubectl does: kubeconfig if given, else $KUBECONFIG,
+// else ~/.kube/config, else k3s's file, else in-cluster. overrides may be nil.
+func Caller(kubeconfig string, overrides *clientcmd.ConfigOverrides) clientcmd.ClientConfig {
 	rules := clientcmd.NewDefaultClientConfigLoadingRules()
 	rules.ExplicitPath = kubeconfig
 	rules.MigrationRules = nil
 	if _, err := os.Stat(clientcmd.RecommendedHomeFile); err != nil && os.Getenv("KUBECONFIG") == "" {
 		rules.Precedence = append(rules.Precedence, "/etc/rancher/k3s/k3s.yaml")
 	}
-	cfg, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, nil).ClientConfig()
+	return clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, overrides)
+}
+
+// ConnectAs uses the credentials that Caller has found.
+func ConnectAs(caller clientcmd.ClientConfig) (*Client, error) {
+	cfg, err := caller.ClientConfig()
 	if clientcmd.IsEmptyConfig(err) {
 		return nil, errors.New("no Kubernetes credentials found: give --kubeconfig or set KUBECONFIG")
 	}
 	if err != nil {
 		return nil, fmt.Errorf("reading the kubeconfig: %w", err)
 	}
-	return newClient(cfg)
+	return New(cfg)
 }
 
-func newClient(cfg *rest.Config) (*Client, error) {
+// ConnectAsCaller is ConnectAs with nothing overridden.
+func ConnectAsCaller(kubeconfig string) (*Client, error) { return ConnectAs(Caller(kubeconfig, nil)) }
+
+// New returns a client for cfg, which it changes and keeps.
+func New(cfg *rest.Config) (*Client, error) {
 	cfg.UserAgent = "k3snet"
 	cfg.WarningHandler = rest.NoWarnings{}
 	// Compressing a large Node list costs both ends more than sending it.
@@ -97,12 +105,7 @@ func newClient(cfg *rest.Config) (*Client, error) {
 	dialer := connrotation.NewDialer((&net.Dialer{
 		Timeout:         3 * time.Second,
 		KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 3 * time.Second, Interval: time.Second, Count: 7},
-		// Keepalives pause while data is unacknowledged, as it stays for good
-		// once this node has changed its address.
-		Control: func(_, _ string, c syscall.RawConn) (err error) {
-			failed := c.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, 10_000) })
-			return errors.Join(failed, err)
-		},
+		Control:         boundUnacknowledged,
 	}).DialContext)
 	cfg.Dial = dialer.DialContext
 	base, _, err := rest.DefaultServerUrlFor(cfg)
@@ -113,7 +116,7 @@ func newClient(cfg *rest.Config) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("loading the Kubernetes credentials: %w", err)
 	}
-	return &Client{http: client, base: base, dialer: dialer}, nil
+	return &Client{http: client, config: cfg, base: base, dialer: dialer}, nil
 }
 
 // Reconnect ends the open connections, and the requests on them.
@@ -124,6 +127,12 @@ func (c *Client) Reconnect() {
 
 // Host returns the API server's host name or address.
 func (c *Client) Host() string { return c.base.Hostname() }
+
+// URL returns the address of path, which may have a query.
+func (c *Client) URL(path string) string { return strings.TrimSuffix(c.base.String(), "/") + path }
+
+// Config returns the credentials, for a request that leaves HTTP, as an exec does.
+func (c *Client) Config() *rest.Config { return rest.CopyConfig(c.config) }
 
 // Get decodes the object at path, which may have a query, into out.
 func (c *Client) Get(ctx context.Context, path string, out any) error {
@@ -189,7 +198,7 @@ func (c *Client) Stream(ctx context.Context, path, accept string) (io.ReadCloser
 }
 
 func (c *Client) send(ctx context.Context, method, path, contentType, accept string, body []byte) (io.ReadCloser, error) {
-	req, err := http.NewRequestWithContext(ctx, method, strings.TrimSuffix(c.base.String(), "/")+path, bytes.NewReader(body))
+	req, err := http.NewRequestWithContext(ctx, method, c.URL(path), bytes.NewReader(body))
 	if err != nil {
 		return nil, err
 	}

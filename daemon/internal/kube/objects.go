@@ -57,13 +57,23 @@ type Pod struct {
 		HostNetwork bool
 	}
 	Status struct {
-		Phase, Message    string
-		Conditions        []Condition
-		PodIPs            []struct{ IP netip.Addr }
-		ContainerStatuses []struct {
-			State struct {
-				Waiting, Terminated *struct{ Reason, Message string }
-			}
+		Phase, Message string
+		Conditions     []Condition
+		PodIPs         []struct{ IP netip.Addr }
+		// The statuses of the containers, and of those that run before them.
+		ContainerStatuses, InitContainerStatuses []ContainerStatus
+	}
+}
+
+// ContainerStatus is one of a Pod's.
+type ContainerStatus struct {
+	Name             string
+	RestartCount     int
+	State, LastState struct {
+		Running             *struct{}
+		Waiting, Terminated *struct {
+			Reason, Message string
+			ExitCode        int
 		}
 	}
 }

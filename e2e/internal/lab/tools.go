@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	binVar     = "K3SNET_BIN"         // folder with k3snet and k3snet-daemon, in place of building them
+	binVar     = "K3SNET_BIN"         // folder with the three programs, in place of building them
 	raceVar    = "K3SNET_RACE_DAEMON" // a daemon built with -race, for StartDaemon
 	peerVar    = "K3SNET_PEER_BIN"    // folder with other projects' binaries
 	leftOutVar = "K3SNET_LEFT_OUT"    // file that collects the skips
@@ -32,14 +32,15 @@ var Root = sync.OnceValue(func() string {
 })
 
 var binaries = map[string]func() (string, error){
-	"k3snet":        sync.OnceValues(func() (string, error) { return build("plugins/k3snet") }),
-	"k3snet-daemon": sync.OnceValues(func() (string, error) { return build("daemon/k3snet-daemon") }),
+	"k3snet":         sync.OnceValues(func() (string, error) { return build("plugins/k3snet") }),
+	"k3snet-daemon":  sync.OnceValues(func() (string, error) { return build("daemon/k3snet-daemon") }),
+	"kubectl-k3snet": sync.OnceValues(func() (string, error) { return build("daemon/kubectl-k3snet") }),
 }
 
 var raceDaemon = sync.OnceValues(func() (string, error) { return stage(os.Getenv(raceVar), "race") })
 
-// Binary returns the path of the static "k3snet" or "k3snet-daemon", valid on
-// every node. Each is built at most once per run.
+// Binary returns the path of the static "k3snet", "k3snet-daemon" or "kubectl-k3snet",
+// valid on every node. Each is built at most once per run.
 func Binary(t T, name string) string {
 	t.Helper()
 	needSandbox(t)

@@ -15,3 +15,12 @@ func Plain(s string) string {
 		return r
 	}, s)
 }
+
+// PlainLines is Plain for text that has lines of its own.
+func PlainLines(s string) string {
+	lines := strings.Split(s, "\n")
+	for i, line := range lines {
+		lines[i] = Plain(line)
+	}
+	return strings.Join(lines, "\n")
+}

@@ -3,9 +3,9 @@ package ruleset
 import (
 	"net/netip"
 	"slices"
+	"syscall"
 
 	"go4.org/netipx"
-	"golang.org/x/sys/unix"
 
 	"k3snet.io/k3snet/internal/flannel"
 	"k3snet.io/k3snet/internal/inet"
@@ -132,7 +132,7 @@ func (b *builder) add(h Hook, r Rule) {
 }
 
 func (b *builder) addVXLAN(h Hook, r Rule) {
-	r.Protocol, r.Port, r.VNI = unix.IPPROTO_UDP, b.Config.VXLAN.Port, b.Config.VXLAN.VNI
+	r.Protocol, r.Port, r.VNI = syscall.IPPROTO_UDP, b.Config.VXLAN.Port, b.Config.VXLAN.VNI
 	b.add(h, r)
 }
 

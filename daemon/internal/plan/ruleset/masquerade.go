@@ -1,7 +1,7 @@
 package ruleset
 
 import (
-	"golang.org/x/sys/unix"
+	"syscall"
 
 	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/pkg/config"
@@ -48,7 +48,7 @@ func (b *builder) masquerade() {
 	add := func(r Rule) {
 		if b.Config.Masquerade.RandomPorts == config.RandomPortsTCP {
 			tcp := r
-			tcp.Protocol, tcp.Action = unix.IPPROTO_TCP, MasqueradeRandom
+			tcp.Protocol, tcp.Action = syscall.IPPROTO_TCP, MasqueradeRandom
 			b.add(NAT, tcp)
 		}
 		r.Action = random

@@ -1,4 +1,4 @@
-package main
+package command
 
 import (
 	"errors"
@@ -7,12 +7,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"k3snet.io/k3snet/daemon/internal/cli/migrate"
-	"k3snet.io/k3snet/daemon/internal/kube"
 )
 
-func migrateCommand() *cobra.Command {
+// Migrate is the command that moves a cluster from flannel and back.
+func Migrate(connect Connect) *cobra.Command {
 	var opts migrate.Options
-	var kubeconfig string
 	cmd := &cobra.Command{
 		Use:   "migrate",
 		Short: "Move a cluster from flannel to k3snet under running pods, or back",
@@ -21,12 +20,12 @@ their addresses and connections. Apply k3snet's manifest first.
 
 migrate checks the cluster, gives k3snet flannel's settings, and verifies each node
 before the next. It stops at a failure. Run it again to resume.`,
-		Args: noArgs,
+		Args: NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if opts.Timeout <= 0 {
-				return usageError{errors.New("--timeout must be above zero")}
+				return UsageError{errors.New("--timeout must be above zero")}
 			}
-			api, err := kube.ConnectAsCaller(kubeconfig)
+			api, _, err := connect(cmd.Context())
 			if err != nil {
 				return err
 			}
@@ -34,7 +33,6 @@ before the next. It stops at a failure. Run it again to resume.`,
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&kubeconfig, "kubeconfig", "", "your credentials (default: as kubectl finds them)")
 	flags.BoolVar(&opts.DryRun, "dry-run", false, "check the cluster and print the plan; change nothing")
 	flags.BoolVar(&opts.Rollback, "rollback", false, "hand the nodes back to flannel")
 	flags.BoolVar(&opts.Force, "force", false, "go on although flannel's pod has other containers, or its ConfigMap no cni-conf.json")

@@ -1,15 +1,14 @@
-package main
+package command
 
 import (
-	"context"
 	"fmt"
 	"io"
-	"os"
 	"strings"
 	"text/tabwriter"
 
 	"github.com/spf13/cobra"
 
+	"k3snet.io/k3snet/daemon/internal/cli/terminal"
 	"k3snet.io/k3snet/daemon/internal/cluster"
 	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/plan"
@@ -20,46 +19,34 @@ var routeFormats = map[string]func(io.Writer, []plan.NetworkRoute) error{
 	"table": routesAsTable, "json": routesAsJSON, "terraform": routesAsTerraform,
 }
 
-func routesCommand() *cobra.Command {
-	cmd := &cobra.Command{
+// Routes is the command that prints the routes for backend external. It has no
+// RunE: the program finds the settings, and hands them to run with a way to the Nodes.
+func Routes() (cmd *cobra.Command, run func(*config.Config, func() (*kube.Client, error)) error) {
+	cmd = &cobra.Command{
 		Use:   "routes",
 		Short: "Print the routes that the network needs for backend external",
-		Long: "Print the routes that the network needs for backend external: each podCIDR and its node.\n" +
-			"The Nodes come from --nodes-file, or from the API with --kubeconfig or kubectl's credentials.",
+		Long:  "Print the routes that the network needs for backend external: each podCIDR and its node.",
 	}
 	format := cmd.Flags().StringP("output", "o", "table", "table, json or terraform")
-	return withConfig(cmd, func(cfg *config.Config) error {
+	return cmd, func(cfg *config.Config, connect func() (*kube.Client, error)) error {
 		write := routeFormats[strings.ToLower(*format)]
 		if write == nil {
-			return usageError{fmt.Errorf("there is no output format %q; choose table, json or terraform", *format)}
+			return UsageError{fmt.Errorf("there is no output format %q; choose table, json or terraform", *format)}
 		}
-		nodes, err := listNodes(cmd.Context(), cfg)
+		client, err := connect()
 		if err != nil {
 			return err
 		}
-		routes, skipped := plan.RouteTable(cfg, nodes)
+		view, err := cluster.Load(cmd.Context(), client, cfg, "")
+		if err != nil {
+			return err
+		}
+		routes, skipped := plan.RouteTable(cfg, view.Nodes)
 		for _, reason := range skipped {
-			fmt.Fprintln(os.Stderr, "no route for", reason)
+			cmd.PrintErrln("no route for", terminal.Plain(reason))
 		}
 		return write(cmd.OutOrStdout(), routes)
-	})
-}
-
-func listNodes(ctx context.Context, cfg *config.Config) ([]*plan.Node, error) {
-	var client *kube.Client
-	var err error
-	switch {
-	case cfg.Node.NodesFile != "":
-	case cfg.Node.APIURL != "":
-		client, err = kube.Connect(cfg.Node.Kubeconfig, cfg.Node.APIURL)
-	default:
-		client, err = kube.ConnectAsCaller(cfg.Node.Kubeconfig)
 	}
-	if err != nil {
-		return nil, err
-	}
-	view, err := cluster.Load(ctx, client, cfg, "")
-	return view.Nodes, err
 }
 
 func routesAsTable(w io.Writer, routes []plan.NetworkRoute) error {
@@ -72,7 +59,7 @@ func routesAsTable(w io.Writer, routes []plan.NetworkRoute) error {
 }
 
 func routesAsJSON(w io.Writer, routes []plan.NetworkRoute) error {
-	return writeJSON(w, append([]plan.NetworkRoute{}, routes...))
+	return WriteJSON(w, append([]plan.NetworkRoute{}, routes...))
 }
 
 // routesAsTerraform writes a .tfvars file with a map for for_each.
