@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -18,12 +19,13 @@ import (
 const (
 	// A transaction is one datagram, however large. The sizes are limits, not allocations.
 	sendBuffer, receiveBuffer = 256 << 20, 32 << 20
-	// The library waits for an answer to each message, and the kernel gives only
-	// one when it refuses a transaction as a whole.
-	patience = time.Minute
 	// headerSize is that of the header that starts every netfilter message.
 	headerSize = 4
 )
+
+// patience ends the library's wait for an answer to each message. The kernel gives
+// only one when it refuses a transaction as a whole.
+var patience = time.Second
 
 // Conn is a netfilter socket that is opened when it is first needed. Closing one
 // soon after a deletion takes 15 ms, so an operation shares a single one. Only
@@ -145,15 +147,31 @@ func (c *Conn) transact(id TableID, queue func(*transaction)) error {
 	tx := transaction{Conn: c.library, table: id.inLibrary()}
 	queue(&tx)
 	if tx.err == nil {
-		_ = c.socket.SetReadDeadline(time.Now().Add(patience))
-		tx.err = c.library.Flush()
-		_ = c.socket.SetReadDeadline(time.Time{})
+		tx.err = c.flush()
 	}
 	if tx.err != nil {
 		c.Close() // it may hold queued messages and unread answers
 		return fmt.Errorf("writing nftables table %s: %w", id.Name, tx.err)
 	}
 	return nil
+}
+
+// flush returns the kernel's verdict on what is queued, however long that takes. The
+// kernel works while the request is sent, so the deadline may pass with all answers unread.
+func (c *Conn) flush() error {
+	_ = c.socket.SetReadDeadline(time.Now().Add(patience))
+	err := c.library.Flush()
+	_ = c.socket.SetReadDeadline(time.Time{})
+	if first, ok := errors.AsType[*netlink.OpError](err); !ok || !errors.Is(first, os.ErrDeadlineExceeded) {
+		return err
+	}
+	for {
+		if _, err := c.receive(true, func(netlink.Message) {}); errors.Is(err, unix.EAGAIN) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+	}
 }
 
 // Supported returns an error if the kernel has no nftables, or refuses it to us.

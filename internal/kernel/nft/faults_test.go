@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"testing"
+	"time"
 
 	"github.com/google/nftables"
 	"github.com/mdlayher/netlink"
@@ -139,5 +140,18 @@ func TestCommentTakesAnyData(t *testing.T) {
 		if got := Comment([]byte(data)); got != want {
 			t.Errorf("%q gave %q, want %q", data, got, want)
 		}
+	}
+}
+
+// A large transaction on a slow machine outlasts any deadline.
+func TestSlowTransactionHasTheKernelsVerdict(t *testing.T) {
+	c, usual := isolated(t), patience
+	patience = -time.Second
+	t.Cleanup(func() { patience = usual })
+	settle(t, c, guarded())
+	table := guarded()
+	table.Chains[0].Rules = []Rule{NewRule("", Then(Jump("missing")))}
+	if _, err := c.Ensure(table); !errors.Is(err, unix.ENOENT) {
+		t.Errorf("a jump to nowhere gave %v", err)
 	}
 }
