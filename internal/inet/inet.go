@@ -32,6 +32,9 @@ func (f Family) Other() Family { return 1 - f }
 
 func (f Family) String() string { return [2]string{"IPv4", "IPv6"}[f] }
 
+// EtherType returns the type of the frames that carry the family.
+func (f Family) EtherType() uint16 { return [2]uint16{0x0800, 0x86dd}[f] }
+
 // Pair holds at most one address of each family.
 type Pair [2]netip.Addr
 

@@ -5,8 +5,6 @@ import (
 	"fmt"
 	"slices"
 
-	"golang.org/x/sys/unix"
-
 	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/kernel"
 	"k3snet.io/k3snet/internal/kernel/nft"
@@ -27,8 +25,7 @@ func (op *operation) ensureDedupe(br rtnl.Link) (changed bool, err error) {
 	chain := nft.Chain{Name: "output", Base: nft.Base{Type: nft.Filter, Hook: nft.Output, Priority: nft.PriorityFilter}}
 	for _, gateway := range op.bridge.Gateways {
 		a, f := gateway.Addr(), inet.FamilyOf(gateway.Addr())
-		etherType := [2]uint16{unix.ETH_P_IP, unix.ETH_P_IPV6}[f]
-		routed := slices.Concat(nft.SourceMAC.Is(br.MAC[:]...), nft.EtherType.Is(nft.Port(etherType)...))
+		routed := slices.Concat(nft.SourceMAC.Is(br.MAC[:]...), nft.EtherType.Is(nft.Port(f.EtherType())...))
 		chain.Rules = append(chain.Rules,
 			nft.NewRule(fmt.Sprintf("sent by the gateway %s at %s", a, br.MAC),
 				routed, nft.Source(f).In(inet.Single(a)), nft.Then(nft.Accept)),

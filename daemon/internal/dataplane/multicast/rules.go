@@ -35,7 +35,7 @@ type Rules struct {
 
 // crossing matches the frames of a family that go between nodes. Membership reports and neighbour discovery do not.
 func crossing(f inet.Family) nft.Exprs {
-	match := slices.Concat(nft.FrameType.Is(nft.Port([2]uint16{unix.ETH_P_IP, unix.ETH_P_IPV6}[f])...), nft.Destination(f).In(inet.Multicast[f]))
+	match := slices.Concat(nft.FrameType.Is(nft.Port(f.EtherType())...), nft.Destination(f).In(inet.Multicast[f]))
 	for _, p := range inet.NodeGroups {
 		if inet.FamilyOf(p.Addr()) == f {
 			match = append(match, nft.Destination(f).NotIn(p)...)

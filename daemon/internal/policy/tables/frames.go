@@ -17,7 +17,7 @@ const framePriority, bridgeFilterPriority = -300, -200
 
 // A frame with a VLAN tag, even of 0, skips bridge netfilter and is still taken by the pod. So its own type field counts.
 var (
-	isIP  = [2]nft.Exprs{nft.FrameType.Is(nft.Port(unix.ETH_P_IP)...), nft.FrameType.Is(nft.Port(unix.ETH_P_IPV6)...)}
+	isIP  = [2]nft.Exprs{nft.FrameType.Is(nft.Port(inet.IPv4.EtherType())...), nft.FrameType.Is(nft.Port(inet.IPv6.EtherType())...)}
 	isARP = nft.FrameType.Is(nft.Port(unix.ETH_P_ARP)...)
 
 	linkLocal6 = netip.MustParsePrefix("fe80::/10")

@@ -93,7 +93,7 @@ func (f *FastPath) try(t Target) error {
 // ask sends full segments, and waits for the answer.
 func (t Target) ask(s *packet.Socket, port uint16, segments int) error {
 	family, token := inet.FamilyOf(t.To), rand.Uint32()
-	ethertype, ipSize := [2]uint16{unix.ETH_P_IP, unix.ETH_P_IPV6}[family], [2]int{20, 40}[family]
+	ethertype, ipSize := family.EtherType(), [2]int{20, 40}[family]
 	tcp, segment := ethernetSize+ipSize, t.MTU-ipSize-tcpSize
 	// A RST has the number that was acknowledged as its own.
 	if err := s.Listen(t.Tunnel, ethertype, tcp+4, token); err != nil {
