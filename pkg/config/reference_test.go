@@ -69,8 +69,18 @@ func reference() string {
 		flags []flagDef
 	}{{"flanneld's other flags", flanneldFlags}, {"k3s's other flags", k3sFlags}} {
 		table(set.title, "Flag", "Effect")
-		for _, f := range set.flags {
-			row(code(dashed(f.name)+" "+f.arg), f.help)
+		// Refused flags that share a reason share a row.
+		var names []string
+		for i, f := range set.flags {
+			if !strings.HasPrefix(f.help, "refused:") {
+				row(code(dashed(f.name)+" "+f.arg), f.help)
+				continue
+			}
+			names = append(names, code(dashed(f.name)))
+			if i+1 == len(set.flags) || set.flags[i+1].help != f.help {
+				row(strings.Join(names, ", "), f.help)
+				names = nil
+			}
 		}
 	}
 	table("Variables other than `FLANNELD_*`", "Variable", "Effect")

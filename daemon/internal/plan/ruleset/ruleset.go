@@ -1,5 +1,10 @@
 // Package ruleset is the firewall's part of the plan: its rules and sets, in a
 // form that is rendered for nftables and for iptables, so that both behave alike.
+//
+// NAT looks at a connection's first packet only. The guards must see every packet:
+// outer VXLAN packets and invalid ones have no connection, a flow's later packets may
+// carry another VNI, and a route may change under a flow that must not leave in clear.
+// So each hook begins with the rule at which the usual packet ends.
 package ruleset
 
 import (
