@@ -25,6 +25,8 @@ failCgroupV1: false
 failSwapOn: false
 oomScoreAdj: 0
 resolvConf: ""
+clusterDNS: [` + DNSAddress + `]
+clusterDomain: cluster.local
 makeIPTablesUtilChains: false
 localStorageCapacityIsolation: false
 nodeStatusUpdateFrequency: 3s
