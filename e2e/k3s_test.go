@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"fmt"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -98,6 +99,14 @@ func TestK3sMigrationAndRollback(t *testing.T) {
 		ask(k.Node, "rollback", "rollback/released")
 		k.Start(flannel)
 		ask(k.Node, "rollback", "rollback/done")
+		// As when the policy controller restores a table that it saved before.
+		k.Sh("iptables-nft -N K3SNET-FORWARD || true; iptables-nft -A FORWARD -j K3SNET-FORWARD || true")
+		l.Eventually("our chain is gone for good", func() error {
+			if left := k.Snapshot().Matching("K3SNET-FORWARD"); len(left) > 0 {
+				return fmt.Errorf("%s", left)
+			}
+			return nil
+		})
 		ask(k.Node, "", "")
 	}
 	wantK3sServes(l, nodes)

@@ -59,7 +59,7 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 		{Part: &host.Part{Config: cfg, Conn: s.Conn, Expects: routes.Expects, Missed: routes.Missed}, On: loop.Host, Always: true},
 		{Part: &membership.Standing{NodesFile: s.Client == nil}, Step: prepare, Always: true},
 		{Part: &routing.Rejections{Conn: s.Conn}, Always: true},
-		{Part: takeover, On: loop.Host, Step: prepare, Always: true, Beside: true},
+		{Part: takeover, On: loop.Host | loop.Forward, Step: prepare, Always: true, Beside: true},
 		{Part: &routing.Key{Path: cfg.WireGuard.KeyFile}, On: loop.Host, Step: prepare, Always: true, Beside: true, Stays: true},
 
 		// What is written.

@@ -160,6 +160,10 @@ func (s State) Next(p *plan.Plan, now time.Time) (State, Action) {
 		if now.Sub(s.retired) >= lastADD {
 			return s, Finish
 		}
+	case Returned:
+		// k3s's policy controller saves and restores the table filter just as flannel
+		// starts, and so can bring back what was retired.
+		return s, Finish
 	}
 	return s, Wait
 }
@@ -180,7 +184,7 @@ func unfinished(p *plan.Plan) string {
 func (s State) After(r Result) State {
 	s.left, s.err = r.Left, r.Err
 	switch {
-	case r.Err != nil, r.Left != "":
+	case r.Err != nil, r.Left != "", s.Phase == Returned:
 		return s
 	case s.Phase == Looking, s.Phase == Held:
 		s.found = r.Found

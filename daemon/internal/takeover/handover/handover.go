@@ -124,7 +124,7 @@ func (h *Part) perform(ctx context.Context, action takeover.Action, p *plan.Plan
 	case takeover.Retire:
 		r.Err = h.retire(ctx, here)
 	case takeover.Finish:
-		r.Err = errors.Join(files.Remove(layout.NodeFile), pods.DisownBridge(h.Config.Bridge), handOverPods(ctx))
+		r.Err = errors.Join(files.Remove(layout.NodeFile), pods.DisownBridge(h.Config.Bridge), h.retire(ctx, here))
 	}
 	r.At = time.Now()
 	return r
