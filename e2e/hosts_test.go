@@ -287,15 +287,27 @@ func TestRuleThatDivertsPodsIsNamed(t *testing.T) {
 
 func TestNodesThatAnswerNoPingAreNotDown(t *testing.T) {
 	t.Parallel()
-	for name, c := range map[string]struct{ input, reason string }{
-		"no-ping":         {"icmp type echo-request drop", "not to ping"},
-		"only-the-tunnel": {"iifname lo accept; udp dport 8472 accept; drop", "no node has answered"},
+	const noPing, onlyTunnel = "icmp type echo-request drop", "iifname lo accept; udp dport 8472 accept; drop"
+	for name, c := range map[string]struct {
+		input, reason string
+		stack         lab.Stack
+		bySource      bool
+	}{
+		"no-ping":         {input: noPing, reason: "not to ping"},
+		"only-the-tunnel": {input: onlyTunnel, reason: "no node has answered"},
+		"only-ipv6-ping":  {input: "meta l4proto ipv6-icmp accept; " + onlyTunnel, reason: "no node has answered", stack: lab.Dual},
+		"table-by-source": {input: noPing, reason: "not to ping", bySource: true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			l := lab.New(t, lab.Options{Nodes: 2, NoDaemon: true})
+			l := lab.New(t, lab.Options{Nodes: 2, NoDaemon: true, Stack: c.stack})
 			n1, n2 := l.Nodes[0], l.Nodes[1]
 			for _, n := range l.Nodes {
+				if c.bySource {
+					n.Args = append(n.Args, "--backend=host-gw")
+					n.Sh(`ip route add 192.168.77.0/24 dev eth0 table 100; ip route add blackhole default table 100
+						ip rule add pref 100 from %s lookup 100`, n.IP(lab.V4))
+				}
 				n.NFT("table inet wall { chain in { type filter hook input priority 0; %s; }; }", c.input)
 			}
 			l.StartDaemons()

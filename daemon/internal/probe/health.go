@@ -36,8 +36,8 @@ const (
 	MTU State = "mtu"
 	// Deaf: the node answers TCP over the path that pods take, but no ping.
 	Deaf State = "deaf"
-	// Silent stands for Down while no peer has ever answered. A firewall that
-	// passes only pod traffic looks the same.
+	// Silent stands for Down while no peer has ever answered in that IP family.
+	// A firewall that passes only pod traffic looks the same.
 	Silent State = "silent"
 )
 
@@ -66,8 +66,8 @@ type healthState struct {
 	suspects map[netip.Prefix]*target
 	probed   []*target
 	counts   map[State]uint64
-	// heard is set once any peer has answered.
-	heard bool
+	// heard is set for a family once any peer has answered in it.
+	heard [2]bool
 }
 
 type target struct {
@@ -177,8 +177,12 @@ func (p *Prober) visit(t *target) {
 		}
 	}
 	if t.losses > 0 && t.last != MTU {
-		p.knock(t.inner, func() { t.knocked = true })
-		p.knock(t.hop.Endpoint, func() { t.nodeUp = true })
+		p.knock(netip.Addr{}, t.inner, func() { t.knocked = true })
+		p.knock(netip.Addr{}, t.hop.Endpoint, func() { t.nodeUp = true })
+		if own := inet.First(p.network.PodCIDRs, f); own.IsValid() && t.hop.Path.Untunnelled() {
+			// A routing rule for the node's own address may lead elsewhere than the pods' route.
+			p.knock(own.Addr().Next(), t.inner, func() { t.knocked = true })
+		}
 	}
 	if t.last == MTU {
 		t.tried = append(t.tried, t.passes, t.fails)
@@ -240,7 +244,8 @@ func (p *Prober) Verdict(cidr netip.Prefix) Verdict {
 }
 
 func (p *Prober) verdictOn(t *target) Verdict {
-	if t.verdict.State == Down && !p.health.heard {
+	heard := func(a netip.Addr) bool { return a.IsValid() && p.health.heard[inet.FamilyOf(a)] }
+	if t.verdict.State == Down && !heard(t.inner) && !heard(t.hop.Endpoint) {
 		return Verdict{State: Silent}
 	}
 	return t.verdict

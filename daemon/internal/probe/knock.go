@@ -14,14 +14,15 @@ import (
 const discardPort = 9
 
 // knock asks a node that answers no ping by TCP. Like a ping's, the answer
-// counts only within the round.
-func (p *Prober) knock(to netip.Addr, answered func()) {
+// counts only within the round. With no address to send from, the kernel picks one.
+func (p *Prober) knock(from, to netip.Addr, answered func()) {
 	if !to.IsValid() || p.sockets[inet.FamilyOf(to)] == nil {
 		return
 	}
 	token := p.expect(answered)
 	go func() {
-		conn, err := net.DialTimeout("tcp", netip.AddrPortFrom(to, discardPort).String(), briskRound)
+		dialer := net.Dialer{Timeout: briskRound, LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(from, 0))}
+		conn, err := dialer.Dial("tcp", netip.AddrPortFrom(to, discardPort).String())
 		if err == nil {
 			_ = conn.Close()
 		}

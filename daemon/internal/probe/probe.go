@@ -151,7 +151,7 @@ func (p *Prober) received(e echo) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if answered := p.pending[e.token]; e.reply && answered != nil {
-		p.health.heard = true
+		p.health.heard[inet.FamilyOf(e.from)] = true
 		answered()
 	}
 	if path := p.direct.paths[e.from]; !e.reply && e.kind == kindDirect && path != nil {

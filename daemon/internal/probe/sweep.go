@@ -17,9 +17,10 @@ const (
 )
 
 // Sweep probes all hops of a few peers at once, for someone who waits for the
-// answer. A hop that gives no steady answer has no verdict.
-func Sweep(ctx context.Context, peers []plan.Peer) (map[netip.Prefix]Verdict, error) {
+// answer. A hop that gives no steady answer has no verdict. own are this node's podCIDRs.
+func Sweep(ctx context.Context, own []netip.Prefix, peers []plan.Peer) (map[netip.Prefix]Verdict, error) {
 	p := New()
+	p.network = &plan.Network{PodCIDRs: own}
 	defer p.close()
 	var targets []*target
 	for _, peer := range peers {

@@ -206,7 +206,7 @@ func (f *facts) probe(ctx context.Context) error {
 		routes[r.PodCIDR] = r
 		peers = append(peers, plan.Peer{Node: c.peer, Hops: []plan.Hop{hopOf(r)}})
 	}
-	verdicts, err := probe.Sweep(ctx, peers)
+	verdicts, err := probe.Sweep(ctx, f.status.Node.PodCIDRs, peers)
 	f.unanswered = map[netip.Prefix]bool{}
 	for cidr, v := range verdicts {
 		if v.State == probe.Down || v.State == probe.Blocked || v.State == probe.Silent {
