@@ -52,13 +52,18 @@ func TestDropAboveTheAcceptStands(t *testing.T) {
 		}
 		l.Must(n2.Pod().Unreachable(n1.Pod().IP(lab.V4)))
 
-		n1.Sh("%s -w -D FORWARD 1", iptables)
-		l.Eventually("the fault is over", func() error {
-			if status, err := n1.Status(); err != nil || strings.Contains(status, "FORWARD chain drops") {
-				return errors.Join(err, errors.New(status))
-			}
-			return nil
-		})
+		for _, mend := range []string{"-I FORWARD -s 10.42.0.0/16 -j ACCEPT", "-D FORWARD 1"} {
+			n1.WaitStatus("FORWARD chain drops")
+			n1.Sh("%s -w %s", iptables, mend)
+			l.Eventually("the fault is over after "+mend, func() error {
+				if status, err := n1.Status(); err != nil || strings.Contains(status, "FORWARD chain drops") {
+					return errors.Join(err, errors.New(status))
+				}
+				return nil
+			})
+			l.WaitMesh()
+			n1.Sh("%s -w -D FORWARD -s 10.42.0.0/16 -j ACCEPT || true", iptables)
+		}
 		l.CheckTraffic()
 	})
 }

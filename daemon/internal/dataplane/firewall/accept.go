@@ -9,10 +9,13 @@ import (
 
 	"k3snet.io/k3snet/daemon/internal/loop"
 	"k3snet.io/k3snet/daemon/internal/plan"
+	"k3snet.io/k3snet/daemon/internal/rulewalk"
 	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/internal/flannel"
+	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/kernel"
 	"k3snet.io/k3snet/internal/kernel/nft"
+	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/internal/kernel/xt"
 	"k3snet.io/k3snet/internal/kernel/xt/chains"
 )
@@ -48,7 +51,7 @@ func (a *Accept) Apply(ctx context.Context, p *plan.Plan, audit bool) (o loop.Ou
 	var failed, blocked error
 	for _, tool := range xt.Tools {
 		did, err := a.ensure(ctx, &conn, tool, specs(n.Rules.Accepts, tool.Family))
-		if did.Blocker != 0 {
+		if did.Blocker != 0 && stopsPods(ctx, &conn, n, tool.Family) {
 			blocked = errors.Join(blocked, fmt.Errorf("rule %d of %s's FORWARD chain drops all that reaches it, above k3snet's accept",
 				did.Blocker, tool))
 		}
@@ -64,7 +67,7 @@ func (a *Accept) Apply(ctx context.Context, p *plan.Plan, audit bool) (o loop.Ou
 	}
 	if failed == nil {
 		o.Found(status.ForwardAccept, blocked, loop.Degraded,
-			"Pod traffic is lost unless a rule above that one accepts it. Delete that rule, or move it to the end of the chain")
+			"Delete that rule, move it to the end of the chain, or accept pod traffic above it")
 		return o
 	}
 	o.Tried(status.ForwardAccept, failed, loop.Gap,
@@ -86,6 +89,27 @@ func (a *Accept) ensure(ctx context.Context, conn *nft.Conn, tool xt.Tool, rules
 		return did, fmt.Errorf("accepting pod traffic in %s's FORWARD chain: %w", tool, err)
 	}
 	return did, nil
+}
+
+// stopsPods is false only if the host's own rules in FORWARD are seen to pass pod traffic.
+func stopsPods(ctx context.Context, conn *nft.Conn, n *plan.Network, f inet.Family) bool {
+	routes, err := rtnl.Dial()
+	if err != nil {
+		return true
+	}
+	defer routes.Close()
+	host := rulewalk.ReadHost(ctx, conn)
+	packets := slices.DeleteFunc(rulewalk.PodPackets(routes, n.Pods.Bridge, n), func(p rulewalk.Packet) bool {
+		return inet.FamilyOf(p.Dst) != f
+	})
+	for _, p := range packets {
+		for _, t := range host.Tables {
+			if slices.ContainsFunc(t.Follow(p), rulewalk.Drop.InForward) {
+				return true
+			}
+		}
+	}
+	return len(packets) == 0 || host.Err() != nil
 }
 
 func dropsByDefault(conn *nft.Conn, tool xt.Tool) bool {

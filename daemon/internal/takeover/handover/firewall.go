@@ -3,12 +3,8 @@ package handover
 import (
 	"context"
 	"fmt"
-	"net/netip"
 	"slices"
 
-	"golang.org/x/sys/unix"
-
-	"k3snet.io/k3snet/daemon/internal/host"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/rulewalk"
 	"k3snet.io/k3snet/internal/flannel"
@@ -35,7 +31,7 @@ type hostRules struct {
 func (h site) firewallMismatch(ctx context.Context, n *plan.Network, flannels []rtnl.Link, flannelRuns bool) error {
 	conn := &nft.Conn{}
 	defer conn.Close()
-	r := hostRules{h, conn, rulewalk.ReadHost(ctx, conn).Tables, h.podPackets(n)}
+	r := hostRules{h, conn, rulewalk.ReadHost(ctx, conn).Tables, rulewalk.PodPackets(h.conn, h.cfg.Bridge, n)}
 	for _, tunnel := range flannels {
 		if err := r.acceptsByName(tunnel); err != nil {
 			return err
@@ -48,33 +44,6 @@ func (h site) firewallMismatch(ctx context.Context, n *plan.Network, flannels []
 		return err
 	}
 	return r.closedToPods(ctx)
-}
-
-// podPackets returns some for each family: to the outside, and from and to the pods of one peer.
-func (h site) podPackets(n *plan.Network) (packets []rulewalk.Packet) {
-	bridge, _ := h.conn.LinkByName(h.cfg.Bridge) // a node with no pods may have none
-	pods := &rulewalk.Link{Name: h.cfg.Bridge, Index: bridge.Index}
-	add := func(in, out *rulewalk.Link, src, dst netip.Addr) {
-		packets = append(packets, rulewalk.Packet{In: in, Out: out, Src: src, Dst: dst, Protocol: unix.IPPROTO_TCP, Port: 50000})
-	}
-	for _, cidr := range n.PodCIDRs {
-		own, f := cidr.Addr(), inet.FamilyOf(cidr.Addr())
-		if link := rulewalk.Towards(h.conn, host.Outside[f]); link != nil {
-			add(pods, link, own, host.Outside[f])
-		}
-		i := slices.IndexFunc(n.Peers, func(p *plan.Peer) bool { return len(p.Hops) > 0 && inet.First(p.Ranges, f).IsValid() })
-		if i < 0 {
-			continue
-		}
-		far := inet.First(n.Peers[i].Ranges, f).Addr()
-		if link := rulewalk.Towards(h.conn, far.Next()); link != nil {
-			add(pods, link, own, far)
-			add(link, pods, far, own)
-			add(nil, link, own, far)
-			add(link, nil, far, own)
-		}
-	}
-	return packets
 }
 
 // successor returns the link that replaces flannel's tunnel, which keeps its name only until a reboot.
