@@ -44,7 +44,12 @@ fi
 echo "Lab tests${RACE:+, with the race detector in the daemon} (some minutes)"
 # Lab tests mostly wait, so more run at once than there are cores.
 # shellcheck disable=SC2046 # a list of words
-go test "$@" -p 1 -parallel "${PARALLEL:-$(($(nproc) * 2))}" -timeout 40m $(tested ./e2e/...) || status=1
+{ go test "$@" -p 1 -parallel "${PARALLEL:-$(($(nproc) * 2))}" -timeout 40m $(tested ./e2e/...) || echo FAIL; } 2>&1 | tee bin/lab.log
 
 cat "$K3SNET_LEFT_OUT"
+if grep -q '^FAIL' bin/lab.log; then
+	status=1
+	echo "What failed, without the programs' logs (all is in bin/lab.log):"
+	awk '/^ *--- FAIL/ { logs = 0 } /^ *(process|api)\.go:/ { logs = 1 } /^(ok|FAIL)/ { next } !logs' bin/lab.log | cut -c1-400 | tail -n 60
+fi
 exit $status

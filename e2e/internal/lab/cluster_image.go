@@ -67,7 +67,11 @@ func (c *Cluster) ImportArchive(archive string) {
 	var wg sync.WaitGroup
 	for i, n := range c.Nodes {
 		wg.Go(func() {
-			_, errs[i] = n.Try("ctr", "--connect-timeout=60s", "--namespace=k8s.io", "images", "import", archive)
+			// containerd may be starting still.
+			errs[i] = poll(2*Patience, func() error {
+				_, err := n.Try("ctr", "--namespace=k8s.io", "images", "import", archive)
+				return err
+			})
 		})
 	}
 	wg.Wait()

@@ -60,5 +60,9 @@ until [ -S /run/containerd/containerd.sock ]; do
 	kill -0 $!
 	sleep 0.1
 done
-kubelet --config /run/lab/kubelet.yaml --kubeconfig "$NODE_KUBECONFIG" --node-ip "$NODE_IP" 2>&1 | grep --line-buffered -v ^I &
+# The kubelet gives up on faults that pass, and counts on its service manager to start it again.
+for _ in 1 2 3; do
+	kubelet --config /run/lab/kubelet.yaml --kubeconfig "$NODE_KUBECONFIG" --node-ip "$NODE_IP" 2>&1 || echo "the kubelet ended with $?"
+	sleep 1
+done | grep --line-buffered -v ^I &
 wait $!
