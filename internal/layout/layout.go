@@ -12,7 +12,11 @@ const (
 	// PolicyFile and PolicySocket exist only while network policies are enforced.
 	PolicyFile   = RunDir + "/policy.json"
 	PolicySocket = RunDir + "/policy.sock"
-	StateDir     = "/var/lib/k3snet"
+	// WarnedFile names the conditions whose end has yet to become an Event.
+	WarnedFile = RunDir + "/warned.json"
+	StateDir   = "/var/lib/k3snet"
+	// ProvenFile says with which settings the node last reached its peers.
+	ProvenFile = StateDir + "/proven.json"
 	// LeaseRoot has a directory of leases for each CNI network.
 	LeaseRoot = "/var/lib/cni/networks"
 )

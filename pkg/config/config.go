@@ -92,6 +92,8 @@ type Node struct {
 	PodCIDRs []netip.Prefix
 	// Takeover allows adopting what flannel left on the node.
 	Takeover bool
+	// SkipRolloutCheck lets the daemon become ready although other settings or another version have cut the node off.
+	SkipRolloutCheck bool
 }
 
 // Mode says how much of the node k3snet manages.

@@ -121,6 +121,7 @@ func TestEachOption(t *testing.T) {
 		"node.publicIPv6":               {"fd00::2", func(c *Config) { c.Node.PublicIPv6 = addr("fd00::2") }},
 		"node.podCIDRs":                 {"10.1.0.0/24", func(c *Config) { c.Node.PodCIDRs = cidrs("10.1.0.0/24") }},
 		"node.takeover":                 {"true", func(c *Config) { c.Node.Takeover = true }},
+		"node.skipRolloutCheck":         {"true", func(c *Config) { c.Node.SkipRolloutCheck = true }},
 		"vxlan.vni":                     {"4096", func(c *Config) { c.VXLAN.VNI = 4096 }},
 		"vxlan.port":                    {"4789", func(c *Config) { c.VXLAN.Port = 4789 }},
 		"vxlan.gbp":                     {"true", func(c *Config) { c.VXLAN.GBP = true }},

@@ -73,6 +73,8 @@ func (c *Config) groups() []group {
 				"what pods leave the cluster with, one per family, if not the host's choice"},
 			{"node.podCIDRs", "pod-cidr", perNode, prefixes(&n.PodCIDRs, podRange), "pod ranges, where the cluster allocates none"},
 			{"node.takeover", "takeover", perNode, boolean(&n.Takeover), "adopt what a stopped flannel left on the node"},
+			{"node.skipRolloutCheck", "skip-rollout-check", perNode, boolean(&n.SkipRolloutCheck),
+				"become ready even if new settings cut the node off from its peers"},
 		}},
 		{"VXLAN", []option{
 			// The VNI is part of a device's name, which has room for 7 digits.

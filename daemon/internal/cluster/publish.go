@@ -151,14 +151,20 @@ func (p *Patch) Send(ctx context.Context, client *kube.Client) error {
 	return client.Patch(ctx, kube.NodePath(p.node.Name)+"/status", kube.StrategicPatch, body, nil)
 }
 
-// Warn records a Warning Event on the named Node.
-func Warn(ctx context.Context, client *kube.Client, node, reason, message string) error {
+// The types of Event.
+const (
+	Normal  = "Normal"
+	Warning = "Warning"
+)
+
+// Record records an Event on the named Node.
+func Record(ctx context.Context, client *kube.Client, node, eventType, reason, message string) error {
 	now := time.Now().UTC().Format(time.RFC3339)
 	return client.Create(ctx, kube.Path("default", "events"), kube.Object{
 		"metadata": kube.Object{"generateName": "k3snet."},
 		// The kubelet gives the name as the UID too, and kubectl looks for that.
 		"involvedObject": kube.Object{"apiVersion": "v1", "kind": "Node", "name": node, "uid": node},
-		"type":           "Warning",
+		"type":           eventType,
 		"reason":         reason,
 		"message":        fmt.Sprintf("%.1000s", message),
 		"source":         kube.Object{"component": "k3snet", "host": node},

@@ -35,7 +35,7 @@ func (v *viewpoint) checkRanges(ranges []netip.Prefix) error {
 		case bounded && !inet.Covers(bounds, r):
 			return fmt.Errorf("podCIDR %s is outside the cluster CIDRs %v", r, bounds)
 		case !bounded && v.cfg.Backend == config.BackendWireGuard:
-			return fmt.Errorf("podCIDR %s has no cluster CIDR of its IP family, which WireGuard needs; add one to --cluster-cidr", r)
+			return fmt.Errorf("podCIDR %s has no cluster CIDR of its IP family, which WireGuard needs; add one to clusterCIDRs", r)
 		}
 		if harm := v.uplink.harm(r); harm != "" {
 			return fmt.Errorf("podCIDR %s overlaps this node's own network%s", r, harm)

@@ -162,14 +162,26 @@ func (p *Part) Describe(_ context.Context, n *plan.Network, s *status.Status) {
 	}
 }
 
-// Measure counts peers and probes.
+// maxNamed bounds a node's series of peer_unreachable, so that a cluster has none for each pair.
+const maxNamed = 10
+
+// Measure counts peers and probes, and names some peers that fail.
 func (p *Part) Measure(_ context.Context, n *plan.Network, m status.Metrics) {
-	refused, peers := p.Refused(), map[string]float64{}
+	refused, peers := p.Refused(), map[string][]string{}
 	for _, peer := range n.Peers {
-		peers[p.Prober.Describe(n, peer, refused).State]++
+		state := p.Prober.Describe(n, peer, refused).State
+		peers[state] = append(peers[state], peer.Node.Name)
 	}
 	for _, state := range status.PeerStates {
-		m.Gauge("peers", "Other nodes, by state.", peers[state], "state", state)
+		m.Gauge("peers", "Other nodes, by state.", float64(len(peers[state])), "state", state)
+	}
+	// Dead nodes, which others report too, must not crowd out the rest. All nodes pick the same names.
+	room := maxNamed
+	for _, state := range []string{string(Blocked), string(MTU), string(Down), status.PeerSkipped} {
+		for _, name := range peers[state][:min(room, len(peers[state]))] {
+			m.Gauge("peer_unreachable", "Some of the other nodes whose pods cannot be reached.", 1, "peer", name, "state", state)
+			room--
+		}
 	}
 	probes := p.Prober.Counts()
 	probes[Unknown] += probes[Deaf]

@@ -42,8 +42,12 @@ func (p *Prober) Describe(n *plan.Network, peer *plan.Peer, refused map[netip.Pr
 	switch {
 	case skipped != nil && n.Isolation != nil:
 		out.State, out.Reason, out.Advice = status.PeerSkipped, n.Isolation.Error(), plan.IsolationAdvice
+	case out.Disagrees:
+		out.State, out.Reason = status.PeerSkipped, skipped.Error()
+		out.Advice = "Give both nodes the same settings. During a rollout, that node has not been updated yet, or this one has not"
 	case skipped != nil:
-		out.State, out.Reason, out.Advice = status.PeerSkipped, skipped.Error(), "Correct or delete that Node, or make both nodes' settings agree"
+		out.State, out.Reason = status.PeerSkipped, skipped.Error()
+		out.Advice = "Correct that Node or the settings. If its machine is gone, delete the Node"
 	case peer.Waiting:
 		out.State = status.PeerWaiting
 	}
@@ -59,7 +63,7 @@ func explainFault(n *plan.Network, h plan.Hop, v Verdict) (reason, advice string
 	switch {
 	case v.State == MTU:
 		return fmt.Sprintf("packets over %d bytes are lost on the way to %s, and pods send %d", v.MTU, h.CIDR, h.MTU),
-			fmt.Sprintf("Set --mtu=%d on all nodes, or raise the underlay's MTU to %d", v.MTU, h.MTU+plan.Overhead(h.Path, h.Endpoint))
+			fmt.Sprintf("Set mtu to %d in the configuration of all nodes, or raise the underlay's MTU to %d", v.MTU, h.MTU+plan.Overhead(h.Path, h.Endpoint))
 	case v.State == Down:
 		return fmt.Sprintf("its address %s does not answer", h.Endpoint), "Check that the node is up and that ICMP echo between nodes is allowed"
 	case h.Path == plan.External:

@@ -57,6 +57,12 @@ const (
 	Peers = "Peers"
 	// PeerProbes: the peers answer.
 	PeerProbes = "PeerProbes"
+	// PodTraffic: the node forwards its pods' packets.
+	PodTraffic = "PodTraffic"
+	// Rollout: the node's present settings and version reach what its earlier ones did.
+	Rollout = "Rollout"
+	// Encryption: the pairs that prefer WireGuard have moved to it.
+	Encryption = "Encryption"
 	// Interference: no other program keeps undoing the daemon's work.
 	Interference = "Interference"
 	// NetworkPolicy: all policies are understood and enforced, if that is on.

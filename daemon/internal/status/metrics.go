@@ -2,6 +2,7 @@ package status
 
 import (
 	"context"
+	"slices"
 
 	"github.com/prometheus/client_golang/prometheus"
 
@@ -28,7 +29,7 @@ type Meter interface {
 }
 
 // Metrics takes the values of one scrape. Their names get "k3snet_" in front, and
-// each may have one label, given as its name and its value.
+// each label is given as its name and then its value.
 type Metrics chan<- prometheus.Metric
 
 // Gauge adds a value that goes up and down.
@@ -42,6 +43,9 @@ func (m Metrics) Counter(name, help string, value uint64, label ...string) {
 }
 
 func (m Metrics) add(kind prometheus.ValueType, name, help string, value float64, label []string) {
-	names, values := label[:len(label)/2], label[len(label)/2:]
+	var names, values []string
+	for pair := range slices.Chunk(label, 2) {
+		names, values = append(names, pair[0]), append(values, pair[1])
+	}
 	m <- prometheus.MustNewConstMetric(prometheus.NewDesc("k3snet_"+name, help, names, nil), kind, value, values...)
 }

@@ -37,7 +37,11 @@ func (n *Node) LaunchDaemon() *Process {
 	if !n.Bare {
 		args = append(args, l.SourceFlag())
 	}
-	n.Daemon = n.Start(Cmd{Args: slices.Concat(args, n.Args), Env: n.Env, Caps: n.Caps, Prepare: n.Prepare})
+	env := n.Env
+	if !l.Options.CheckRollouts && n.Release == nil {
+		env = append([]string{"FLANNELD_SKIP_ROLLOUT_CHECK=true"}, env...)
+	}
+	n.Daemon = n.Start(Cmd{Args: slices.Concat(args, n.Args), Env: env, Caps: n.Caps, Prepare: n.Prepare})
 	return n.Daemon
 }
 

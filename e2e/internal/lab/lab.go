@@ -92,6 +92,8 @@ type Options struct {
 	NoPlugin bool
 	// Unlisted keeps nodes out of the API and the nodes file.
 	Unlisted bool
+	// CheckRollouts lets a daemon stay unready when new settings cut it off. Most tests that do that mean to.
+	CheckRollouts bool
 	// MTU is the underlay's. Zero means 1500.
 	MTU int
 }

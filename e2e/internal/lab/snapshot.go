@@ -62,6 +62,7 @@ func (n *Node) Snapshot() Snapshot {
 var (
 	learned  = regexp.MustCompile(`^add k3snet-refused|fe80::|ff00::/8|^(local|broadcast|anycast) .* table local|^qdisc (noqueue|fq_codel|pfifo_fast|fq|mq) 0:`)
 	volatile = regexp.MustCompile(`^\d+: +|\\? +valid_lft.*| (linkdown|tentative|pref medium)| (expires|refcnt|initval) \S+|\[\d+:\d+\]`)
+	history  = regexp.MustCompile(`/k3snet/\.?(warned|proven)\.json`)
 	handle   = regexp.MustCompile(`^(qdisc \S+) 8[0-9a-f]{3}:`)
 )
 
@@ -146,7 +147,7 @@ func (h *Host) links() (s Snapshot) {
 }
 
 // Files returns the node's own files with their modes, and their text or its
-// hash. Directories, locks, sockets and what the runtime keeps are left out.
+// hash. Directories, locks, sockets, what the runtime keeps and the daemon's notes of its health are left out.
 func (n *Node) Files() (s Snapshot) {
 	n.Lab.T.Helper()
 	for _, root := range []string{n.Path("/"), filepath.Join(n.dir, "upper")} {
@@ -156,7 +157,7 @@ func (n *Node) Files() (s Snapshot) {
 			if slices.Contains([]string{"/run/netns", "/var/lib/cni/results", "/var/log"}, name) {
 				return fs.SkipDir
 			}
-			if err != nil || !d.Type().IsRegular() || strings.HasSuffix(name, "lock") {
+			if err != nil || !d.Type().IsRegular() || strings.HasSuffix(name, "lock") || history.MatchString(name) {
 				return nil
 			}
 			if info, err := d.Info(); err == nil {
