@@ -75,6 +75,7 @@ func rootCommand() *cobra.Command {
 		doctorCommand(),
 		explainCommand(),
 		dropsCommand(),
+		dumpCommand(),
 		routesCommand(),
 		smokeTestCommand(),
 		installCommand(),

@@ -311,7 +311,7 @@ func (s State) heldFault(node string) Fault {
 	}
 	advice := "Stop flannel, and start this daemon with --takeover"
 	if node != "" {
-		advice = fmt.Sprintf("Run k3snet-daemon migrate; or stop flannel and then run: kubectl label node %s %s=true --overwrite", node, Key)
+		advice = fmt.Sprintf("Run kubectl k3snet migrate; or stop flannel and then run: kubectl label node %s %s=true --overwrite", node, Key)
 	}
 	held := fmt.Errorf("this node is flannel's, so k3snet waits and changes nothing (%s)", evidence)
 	// While flannel's plugin starts the pods, a rollout has nothing to wait for.

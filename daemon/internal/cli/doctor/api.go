@@ -2,7 +2,9 @@ package doctor
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"strings"
 
@@ -11,7 +13,31 @@ import (
 	"k3snet.io/k3snet/daemon/internal/status"
 )
 
-func checkRBAC(ctx context.Context, f *facts) ([]Finding, error) {
+// apiUnreachable reports whether the daemon's way to the API is closed. A server that is only slow has answered once.
+func (f *facts) apiUnreachable() bool {
+	_, unconnected := errors.AsType[*net.OpError](f.rightsErr)
+	failure, _ := errors.AsType[net.Error](f.rightsErr)
+	return unconnected || failure != nil && failure.Timeout() && f.nodesErr != nil
+}
+
+func checkAPIServer(_ context.Context, f *facts) ([]Finding, error) {
+	switch {
+	case f.cfg.Node.NodesFile != "":
+		return nil, errNotApplicable
+	case f.usesService() && f.serviceErr != nil:
+		return nil, errors.New("this node itself reaches no Service")
+	case f.apiUnreachable():
+		return []Finding{{
+			"the API server cannot be reached, so this node misses changes to Nodes and policies: " + f.rightsErr.Error(),
+			"check that it is up, and this node's route and the firewalls on the way to it",
+		}}, nil
+	case kube.Code(f.rightsErr) != 0:
+		return nil, nil
+	}
+	return nil, f.rightsErr
+}
+
+func checkRBAC(_ context.Context, f *facts) ([]Finding, error) {
 	if f.cfg.Node.NodesFile != "" {
 		return nil, errNotApplicable
 	}
@@ -19,7 +45,7 @@ func checkRBAC(ctx context.Context, f *facts) ([]Finding, error) {
 	if f.cfg.NetworkPolicy {
 		fix = strings.Replace(fix, "k3snet-host", "k3snet-host-policy", 1)
 	}
-	missing, err := missingRights(ctx, f)
+	missing, err := f.lacking, f.rightsErr
 	if len(missing) > 0 {
 		return []Finding{{"the daemon's credentials lack these RBAC rights: " + strings.Join(missing, ", "), fix}}, nil
 	}

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/netip"
 	"strings"
 
 	"k3snet.io/k3snet/daemon/internal/cli/terminal"
@@ -39,8 +40,15 @@ type Result struct {
 	Name   string `json:"name"`
 	Result string `json:"result"`
 	// Reason says why the check was not run, or not all of it.
-	Reason   string    `json:"reason,omitempty"`
-	Findings []Finding `json:"findings,omitempty"`
+	Reason   string   `json:"reason,omitempty"`
+	Findings []Listed `json:"findings,omitempty"`
+}
+
+// Listed is a finding in a report.
+type Listed struct {
+	Finding
+	// Peer is set if the finding is about one other node.
+	Peer string `json:"peer,omitempty"`
 }
 
 // Finding is one fault.
@@ -62,6 +70,9 @@ var checks = []check{
 	{"daemon", checkDaemon},
 	{"kernel-features", checkKernel},
 	{"ip-forwarding", checkForwarding},
+	{"kube-proxy", checkProxy},
+	{"api-service", checkService},
+	{"api-server", checkAPIServer},
 	{"rbac", checkRBAC},
 	{"conditions", checkConditions},
 	{"plugin-binary", checkPlugin},
@@ -72,6 +83,7 @@ var checks = []check{
 	{"skipped-peers", checkSkipped},
 	{"forward-accept", checkForwardAccept},
 	{"foreign-firewall", checkForeignFirewall},
+	{"pod-to-node", checkPodToNode},
 	{"peer-filter", checkPeerFilter},
 	{"route-lookups", checkRouteLookups},
 	{"pod-egress", checkEgress},
@@ -79,18 +91,27 @@ var checks = []check{
 	{"tunnel-port", checkTunnelPort},
 	{"pod-routes", checkPodRoutes},
 	{"path-mtu", checkPathMTU},
+	{"dns", checkDNS},
 	{"network-policies", checkPolicies},
 }
 
+// ErrNoNode means that the machine shows no sign of being a node.
+var ErrNoNode = errors.New("this machine is no node of k3snet")
+
 // Run does every check. A running daemon's settings count in place of cfg,
 // except that cfg's kubeconfig, if it has one, is used to read from the API.
-func Run(ctx context.Context, cfg config.Config) (Report, error) {
+// dns is the address of the cluster's DNS Service, if it is known.
+func Run(ctx context.Context, cfg config.Config, dns netip.Addr) (Report, error) {
 	conn, err := rtnl.Dial()
 	if err != nil {
 		return Report{}, err
 	}
 	defer conn.Close()
-	f := gather(ctx, conn, cfg)
+	f, err := gather(ctx, conn, cfg)
+	if err != nil {
+		return Report{}, err
+	}
+	f.dns = dns
 	report := Report{Node: f.status.Node.Name, OK: true}
 	for _, c := range checks {
 		var findings []Finding
@@ -98,7 +119,10 @@ func Run(ctx context.Context, cfg config.Config) (Report, error) {
 		if f.cfg.Mode != config.ModeDisabled {
 			findings, err = c.run(ctx, f)
 		}
-		r := Result{Name: c.name, Result: Passed, Findings: findings}
+		r := Result{Name: c.name, Result: Passed}
+		for _, finding := range findings {
+			r.Findings = append(r.Findings, Listed{finding, f.subjects[finding]})
+		}
 		if errors.Is(err, errNotApplicable) {
 			r.Result = NotApplicable
 		} else if err != nil {

@@ -23,10 +23,10 @@ func checkPolicies(ctx context.Context, f *facts) ([]Finding, error) {
 		return nil, nil
 	case !f.privileged:
 		return nil, errNoRights
-	case otherEngine(f) != "":
+	case f.sign(engineSigns) != "":
 		return nil, nil
 	}
-	hint := errors.New("give --kubeconfig with the right to list NetworkPolicies and ClusterNetworkPolicies")
+	hint := errors.New("the daemon may not list policies; kubectl k3snet doctor does, with your credentials")
 	if f.client == nil {
 		return nil, hint
 	}
@@ -41,7 +41,7 @@ func checkPolicies(ctx context.Context, f *facts) ([]Finding, error) {
 	}
 	return []Finding{{
 		fmt.Sprintf("the cluster has network policies (%d), such as %s, and nothing on this node seems to enforce them", n, example),
-		"k3snet enforces them only with networkPolicy set to true (--network-policy), which needs the rights in docs/install.md",
+		"k3snet enforces them only with networkPolicy set to true (without a configuration file, --network-policy), which needs the rights in docs/install.md",
 	}}, err
 }
 
@@ -50,7 +50,7 @@ func secondEngine(f *facts) []string {
 	if !f.cfg.NetworkPolicy || f.cfg.Mode == config.ModeDisabled {
 		return nil
 	}
-	sign := otherEngine(f)
+	sign := f.sign(engineSigns)
 	if sign == "" {
 		return nil
 	}
@@ -62,8 +62,15 @@ func secondEngine(f *facts) []string {
 // engineSigns are in the names of other policy engines' tables, chains and links.
 var engineSigns = regexp.MustCompile(`(?i)\b(KUBE-NWPLCY|KUBE-ROUTER|KUBE-POD-FW|cali-|calico|cilium|antrea|WEAVE-NPC)|network-?polic`)
 
-// otherEngine returns the first sign of one, or none.
-func otherEngine(f *facts) string {
+// sign returns the first match among the names of others' tables, chains and links, or none.
+func (f *facts) sign(signs *regexp.Regexp) string {
+	if f.names == nil {
+		f.names = new(f.readNames())
+	}
+	return signs.FindString(*f.names)
+}
+
+func (f *facts) readNames() string {
 	var conn nft.Conn
 	defer conn.Close()
 	var texts []string
@@ -80,5 +87,5 @@ func otherEngine(f *facts) string {
 	for _, t := range f.legacy {
 		texts = append(texts, t.Rules)
 	}
-	return engineSigns.FindString(strings.Join(texts, "\n"))
+	return strings.Join(texts, "\n")
 }

@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"io/fs"
 	"net/netip"
+	"os"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -21,6 +23,7 @@ import (
 	"k3snet.io/k3snet/internal/kernel"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/internal/kernel/xt"
+	"k3snet.io/k3snet/internal/layout"
 	"k3snet.io/k3snet/internal/pods"
 	"k3snet.io/k3snet/pkg/config"
 )
@@ -48,6 +51,21 @@ type facts struct {
 	// unanswered has the podCIDRs in which nothing answered doctor's probes.
 	unanswered map[netip.Prefix]bool
 
+	// service is the API's, and dns the address of the cluster's DNS, if they are known.
+	service    netip.AddrPort
+	serviceErr error
+	dns        netip.Addr
+
+	// lacking are the rights that the daemon's credentials were found to lack, before rightsErr.
+	lacking   []string
+	rightsErr error
+	nodesErr  error
+
+	// subjects has the peer that a finding is about, or "" if it is about several.
+	subjects map[Finding]string
+	// names has those of the host's chains, tables and links, once they have been read.
+	names *string
+
 	probeErr     error
 	firewallErr  error
 	legacy       []xt.Listing
@@ -55,8 +73,8 @@ type facts struct {
 	blockagesErr error
 }
 
-func gather(ctx context.Context, conn *rtnl.Conn, own config.Config) *facts {
-	f := &facts{cfg: own, conn: conn, privileged: kernel.HasNetAdmin()}
+func gather(ctx context.Context, conn *rtnl.Conn, own config.Config) (*facts, error) {
+	f := &facts{cfg: own, conn: conn, privileged: kernel.HasNetAdmin(), subjects: map[Finding]string{}}
 	f.status, f.daemonErr = status.Fetch(ctx)
 	if f.daemonErr == nil {
 		f.cfg, f.daemonErr = status.FetchConfig(ctx)
@@ -66,15 +84,42 @@ func gather(ctx context.Context, conn *rtnl.Conn, own config.Config) *facts {
 		f.status = &status.Status{Node: status.Self{Bridge: own.Bridge}}
 	}
 	if f.cfg.Mode == config.ModeDisabled {
-		return f
+		return f, nil
 	}
-	nodesErr := f.readNodes(ctx, own.Node)
+	f.nodesErr = f.readNodes(ctx, own.Node)
+	if f.daemonErr != nil && f.nodes.Node(f.status.Node.Name) == nil && !OnNode(own) {
+		return nil, ErrNoNode
+	}
 	if f.daemonErr != nil {
-		f.workOutStatus(ctx, nodesErr)
+		f.workOutStatus(ctx)
+	}
+	if f.cfg.Node.NodesFile == "" {
+		f.lacking, f.rightsErr = missingRights(ctx, f)
+		if f.service = apiService(); f.service.IsValid() {
+			f.serviceErr = dial(ctx, f.service)
+		}
 	}
 	f.blockages, f.blockagesErr = f.findBlockages(ctx)
 	f.probeErr = f.probe(ctx)
-	return f
+	return f, nil
+}
+
+// OnNode reports whether k3snet, flannel or a kubelet has been on this machine.
+func OnNode(cfg config.Config) bool {
+	signs := []string{layout.RunDir, layout.StateDir, filepath.Join(cfg.CNI.BinDir, "k3snet"), "/run/flannel", "/var/lib/kubelet"}
+	return slices.ContainsFunc(signs, func(path string) bool {
+		_, err := os.Stat(path)
+		return !errors.Is(err, fs.ErrNotExist)
+	})
+}
+
+// about notes which peer a finding concerns.
+func (f *facts) about(peer string, finding Finding) Finding {
+	if other, noted := f.subjects[finding]; noted && other != peer {
+		peer = ""
+	}
+	f.subjects[finding] = peer
+	return finding
 }
 
 // shutOut reports that a daemon may be running with settings that we cannot read.
@@ -103,7 +148,7 @@ func (f *facts) readNodes(ctx context.Context, caller config.Node) (err error) {
 }
 
 // workOutStatus fills in the status as the daemon would.
-func (f *facts) workOutStatus(ctx context.Context, nodesErr error) {
+func (f *facts) workOutStatus(ctx context.Context) {
 	s := f.status
 	if f.privileged {
 		fw := firewall.New(f.cfg.Firewall.Mode)
@@ -114,8 +159,8 @@ func (f *facts) workOutStatus(ctx context.Context, nodesErr error) {
 	if n, err := pods.ReadSettings(); err == nil && len(n.PodCIDRs) > 0 {
 		s.Node.PodCIDRs, s.Node.Bridge, s.Ready = n.PodCIDRs, n.Bridge, n.Ready
 	}
-	if nodesErr != nil {
-		f.planErr = fmt.Errorf("the nodes are not known, so give doctor the daemon's flags (%w)", nodesErr)
+	if f.nodesErr != nil {
+		f.planErr = fmt.Errorf("the nodes are not known, so give doctor the daemon's flags (%w)", f.nodesErr)
 		if f.shutOut() {
 			f.planErr = errNoRights
 		}

@@ -16,16 +16,26 @@ import (
 	"k3snet.io/k3snet/internal/kernel/nft"
 )
 
+const dnsPort = 53
+
+// outside stands for the world beyond the cluster, by family.
+var outside = [2]netip.Addr{netip.MustParseAddr("203.0.113.1"), netip.MustParseAddr("2001:db8::1")}
+
 // A flow is traffic that the pod network needs.
 type flow struct {
 	what   string
 	packet rulewalk.Packet
+	// toNode is set for a pod's traffic to a program of its node.
+	toNode bool
 }
 
 // A blockage is a place that drops flows.
 type blockage struct {
 	rulewalk.Drop
 	flows []string
+	// packet is the first flow's.
+	packet rulewalk.Packet
+	toNode bool
 	// port is the tunnel's, if its own packets are dropped.
 	port uint16
 }
@@ -38,15 +48,14 @@ func (f *facts) flows() (flows []flow) {
 	forwarded := func(what string, in, out *rulewalk.Link, src, dst netip.Addr) {
 		p := rulewalk.Packet{In: in, Out: out, Src: src, Dst: dst, Protocol: unix.IPPROTO_TCP, Port: 50000}
 		if in != nil && out != nil {
-			flows = append(flows, flow{what, p})
+			flows = append(flows, flow{what: what, packet: p})
 		}
 	}
 	seen := map[string]bool{}
 	for _, own := range n.PodCIDRs {
 		family := inet.FamilyOf(own.Addr())
-		outside := netip.MustParseAddr([2]string{"203.0.113.1", "2001:db8::1"}[family])
-		if f.cfg.Masquerade.For(outside) {
-			forwarded("traffic from pods to the outside", bridge, rulewalk.Towards(f.conn, outside), own.Addr(), outside)
+		if to := outside[family]; f.cfg.Masquerade.For(to) {
+			forwarded("traffic from pods to the outside", bridge, rulewalk.Towards(f.conn, to), own.Addr(), to)
 		}
 		for _, p := range f.status.Peers {
 			for _, r := range p.Routes {
@@ -80,9 +89,30 @@ func (f *facts) tunnelFlows(r status.Route) []flow {
 	out := in
 	out.In, out.Out, out.Src, out.Dst = nil, uplink, local, r.Endpoint
 	return []flow{
-		{fmt.Sprintf("incoming %s (UDP port %d)", r.Path, in.Port), in},
-		{fmt.Sprintf("outgoing %s (UDP port %d)", r.Path, in.Port), out},
+		{what: fmt.Sprintf("incoming %s (UDP port %d)", r.Path, in.Port), packet: in},
+		{what: fmt.Sprintf("outgoing %s (UDP port %d)", r.Path, in.Port), packet: out},
 	}
+}
+
+// nodeFlows returns those from pods to the kubelet and, if this node has one, to the API server.
+func (f *facts) nodeFlows(ctx context.Context) (flows []flow) {
+	const kubeletPort, apiPort = 10250, 6443
+	n := f.status.Node
+	for _, own := range n.PodCIDRs {
+		local := inet.PairOf(n.Addresses...)[inet.FamilyOf(own.Addr())]
+		if !local.IsValid() || f.cfg.Node.NodesFile != "" {
+			continue
+		}
+		add := func(what string, port uint16) {
+			p := rulewalk.Packet{In: f.linkNamed(n.Bridge), Src: own.Addr(), Dst: local, Protocol: unix.IPPROTO_TCP, Port: port}
+			flows = append(flows, flow{fmt.Sprintf("traffic from pods to this node's %s (TCP port %d)", what, port), p, true})
+		}
+		add("kubelet", kubeletPort)
+		if dial(ctx, netip.AddrPortFrom(local, apiPort)) == nil {
+			add("API server", apiPort)
+		}
+	}
+	return flows
 }
 
 func (f *facts) linkNamed(name string) *rulewalk.Link {
@@ -101,24 +131,34 @@ func (f *facts) findBlockages(ctx context.Context) (blockages []blockage, _ erro
 	defer conn.Close()
 	host := rulewalk.ReadHost(ctx, conn)
 	f.legacy = host.Legacy
-	for _, fl := range f.flows() {
-		tracked := fl.packet
-		tracked.Untracked = false
-		for _, t := range host.Tables {
-			if len(t.Contrast(fl.packet, tracked)) > 0 {
-				continue // the daemon finds this too, and lets VXLAN be tracked
+	note := func(fl flow, drops []rulewalk.Drop) {
+		for _, d := range drops {
+			i := slices.IndexFunc(blockages, func(b blockage) bool { return b.Drop == d && b.toNode == fl.toNode })
+			if i < 0 {
+				i, blockages = len(blockages), append(blockages, blockage{Drop: d, packet: fl.packet, toNode: fl.toNode})
 			}
-			for _, d := range t.Follow(fl.packet) {
-				i := slices.IndexFunc(blockages, func(b blockage) bool { return b.Drop == d })
-				if i < 0 {
-					i, blockages = len(blockages), append(blockages, blockage{Drop: d})
-				}
-				if b := &blockages[i]; !slices.Contains(b.flows, fl.what) {
-					b.flows = append(b.flows, fl.what)
-				}
-				if fl.packet.Protocol == unix.IPPROTO_UDP {
-					blockages[i].port = fl.packet.Port
-				}
+			if b := &blockages[i]; !slices.Contains(b.flows, fl.what) {
+				b.flows = append(b.flows, fl.what)
+			}
+			if fl.packet.Protocol == unix.IPPROTO_UDP && fl.packet.Port != dnsPort {
+				blockages[i].port = fl.packet.Port
+			}
+		}
+	}
+	for _, fl := range append(f.flows(), f.nodeFlows(ctx)...) {
+		tracked, anyPort, question := fl.packet, fl.packet, fl.packet
+		tracked.Untracked, anyPort.Port = false, 50000
+		question.Protocol, question.Port = unix.IPPROTO_UDP, dnsPort
+		betweenPods := fl.packet.In != nil && fl.packet.Out != nil && !slices.Contains(outside[:], fl.packet.Dst)
+		for _, t := range host.Tables {
+			switch {
+			case len(t.Contrast(fl.packet, tracked)) > 0: // the daemon finds this too, and lets VXLAN be tracked
+			case fl.toNode && len(t.Contrast(fl.packet, anyPort)) > 0: // that one port is closed on purpose
+			default:
+				note(fl, t.Follow(fl.packet))
+			}
+			if betweenPods {
+				note(flow{what: "the pods' DNS (UDP port 53)", packet: question}, t.Contrast(question, fl.packet))
 			}
 		}
 	}
@@ -140,7 +180,7 @@ func checkForwardAccept(_ context.Context, f *facts) (findings []Finding, _ erro
 		if f.needsAccept(b) {
 			findings = append(findings, Finding{
 				"FORWARD accept is off, and " + b.cause(),
-				"set firewall.acceptForward to true (--iptables-forward-rules), or accept the pod ranges in that chain yourself",
+				"set firewall.acceptForward to true, or accept the pod ranges in that chain yourself",
 			})
 		}
 	}
@@ -149,30 +189,21 @@ func checkForwardAccept(_ context.Context, f *facts) (findings []Finding, _ erro
 
 func checkForeignFirewall(_ context.Context, f *facts) (findings []Finding, _ error) {
 	for _, b := range f.blockages {
-		if !f.needsAccept(b) && !strings.HasPrefix(b.Chain, "K3SNET-") {
+		if !f.needsAccept(b) && !b.toNode && !strings.HasPrefix(b.Chain, "K3SNET-") {
 			findings = append(findings, Finding{b.cause(), f.firewallFix(b)})
 		}
 	}
 	return findings, f.blockagesErr
 }
 
-func (f *facts) firewallFix(b blockage) string {
-	pods := "POD-CIDR"
-	if len(f.cfg.ClusterCIDRs) > 0 {
-		pods = f.cfg.ClusterCIDRs[0].String()
+func checkPodToNode(_ context.Context, f *facts) (findings []Finding, _ error) {
+	if f.cfg.Node.NodesFile != "" {
+		return nil, errNotApplicable
 	}
-	show := fmt.Sprintf("nft list chain %s %s", b.Table, b.Chain)
-	if b.Tool != rulewalk.NFT {
-		show = fmt.Sprintf("%s -t %s -S %s", b.Tool, b.Table, b.Chain)
+	for _, b := range f.blockages {
+		if b.toNode {
+			findings = append(findings, Finding{b.cause(), f.firewallFix(b)})
+		}
 	}
-	firewalld := strings.HasSuffix(b.Table, "firewalld")
-	switch {
-	case b.port != 0 && firewalld:
-		return fmt.Sprintf("firewall-cmd --permanent --add-port=%d/udp, then firewall-cmd --reload", b.port)
-	case b.port != 0:
-		return fmt.Sprintf("accept UDP port %d between the nodes there (see: %s)", b.port, show)
-	case firewalld:
-		return fmt.Sprintf("firewall-cmd --permanent --zone=trusted --add-source=%s, for each pod range, then firewall-cmd --reload", pods)
-	}
-	return fmt.Sprintf("accept traffic from and to the pod ranges there (see: %s); an accept in another table cannot undo a drop", show)
+	return findings, f.blockagesErr
 }

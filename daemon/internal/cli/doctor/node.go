@@ -45,7 +45,8 @@ var ownChecks = []string{
 
 func checkConditions(_ context.Context, f *facts) (findings []Finding, err error) {
 	for _, c := range f.status.Conditions {
-		if !c.OK && !slices.Contains(ownChecks, c.Name) {
+		said := slices.Contains(ownChecks, c.Name) || c.Name == status.NodeList && f.apiUnreachable()
+		if !c.OK && !said {
 			findings = append(findings, Finding{c.Name + ": " + c.Message, cmp.Or(c.Advice, seeLog)})
 		}
 	}

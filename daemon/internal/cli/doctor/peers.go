@@ -34,12 +34,12 @@ func checkAgreement(_ context.Context, f *facts) (findings []Finding, _ error) {
 		n := f.nodes.Node(p.Name)
 		switch {
 		case p.State == status.PeerSkipped && p.Disagrees:
-			findings = append(findings, Finding{"node " + p.Name + ": " + p.Reason, fix})
+			findings = append(findings, f.about(p.Name, Finding{"node " + p.Name + ": " + p.Reason, fix}))
 		case n != nil && self != nil && n.Offer != nil && self.Offer != nil && n.Offer.BackendType != self.Offer.BackendType && len(p.Routes) > 0:
-			findings = append(findings, Finding{
+			findings = append(findings, f.about(p.Name, Finding{
 				fmt.Sprintf("node %s: its backend %s disagrees with this node's %s; for now the two use the path %s",
 					p.Name, backendName(n.Offer), backendName(self.Offer), p.Routes[0].Path), fix,
-			})
+			}))
 		}
 	}
 	if f.cfg.Node.NodesFile != "" {
@@ -60,10 +60,10 @@ func checkSkipped(_ context.Context, f *facts) (findings []Finding, _ error) {
 		cause := "the pods of node " + p.Name + " have no route: " + p.Reason
 		switch {
 		case p.State == status.PeerWaiting:
-			findings = append(findings, Finding{cause, "run doctor on that node, or delete the Node if it is gone"})
+			findings = append(findings, f.about(p.Name, Finding{cause, "start k3snet on that node, or wait for it to start"}))
 		case p.Advice == plan.IsolationAdvice: // the condition Uplink says it
 		case p.State == status.PeerSkipped && p.Duplicate != f.status.Node.Name && !p.Disagrees:
-			findings = append(findings, Finding{cause, "correct that node's podCIDRs, addresses or annotations, or delete the Node if it is gone"})
+			findings = append(findings, f.about(p.Name, Finding{cause, "correct that node's podCIDRs, addresses or annotations; if its machine is gone, delete the Node"}))
 		}
 	}
 	return findings, f.unplanned()
@@ -107,7 +107,7 @@ func (f *facts) routesIn(state probe.State, describe func(status.Peer, status.Ro
 			if r.State != string(state) {
 				continue
 			}
-			if finding, ok := describe(p, r); ok && !slices.Contains(findings, finding) {
+			if finding, ok := describe(p, r); ok && !slices.Contains(findings, f.about(p.Name, finding)) {
 				findings = append(findings, finding)
 			}
 		}
@@ -186,7 +186,8 @@ func checkPodRoutes(_ context.Context, f *facts) ([]Finding, error) {
 		if r.Path == string(plan.External) {
 			return Finding{
 				fmt.Sprintf("node %s answers at %s but its pod range does not: the network's route to %s is missing", p.Name, r.Endpoint, r.PodCIDR),
-				fmt.Sprintf("route %s via %s in the network (k3snet-daemon routes prints the whole table); if it is there, check the route back to this node, and turn off source and destination checks", r.PodCIDR, r.Endpoint),
+				fmt.Sprintf("route %s via %s in the network (kubectl k3snet routes prints the whole table); if it is there, "+
+					"check the route back to this node, and turn off source and destination checks", r.PodCIDR, r.Endpoint),
 			}, true
 		}
 		return Finding{

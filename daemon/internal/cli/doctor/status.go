@@ -4,10 +4,12 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"text/tabwriter"
 
 	"k3snet.io/k3snet/daemon/internal/cli/terminal"
+	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/status"
 )
 
@@ -34,7 +36,11 @@ func PrintStatus(w io.Writer, s *status.Status) error {
 		row("Bridge", fmt.Sprintf("%s, MTU %d", n.Bridge, n.MTU))
 	}
 	for _, r := range s.Addresses {
-		row("Pod range", fmt.Sprintf("%s, %d used, %d free", r.PodCIDR, r.Used, r.Free))
+		free := fmt.Sprint(r.Free)
+		if r.Free > 2e9 {
+			free = "billions"
+		}
+		row("Pod range", fmt.Sprintf("%s, %d used, %s free", r.PodCIDR, r.Used, free))
 	}
 	for _, tunnel := range n.Tunnels {
 		text := fmt.Sprintf("%s, %s, UDP %d, MTU %d", tunnel.Name, tunnel.Path, tunnel.Port, tunnel.MTU)
@@ -87,13 +93,13 @@ func PrintStatus(w io.Writer, s *status.Status) error {
 			row(p.Name, "", "", "", p.State, note)
 			note = ""
 		}
-		for _, r := range p.Routes {
+		noted := notedRoute(p)
+		for i, r := range p.Routes {
 			endpoint := ""
 			if r.Endpoint.IsValid() {
 				endpoint = r.Endpoint.String()
 			}
-			row(p.Name, r.PodCIDR.String(), r.Path, endpoint, r.State, note)
-			note = ""
+			row(p.Name, r.PodCIDR.String(), r.Path, endpoint, r.State, map[bool]string{true: note}[i == noted])
 		}
 	}
 
@@ -107,6 +113,23 @@ func PrintStatus(w io.Writer, s *status.Status) error {
 		row(cmp.Or(name, fmt.Sprintf("%.12s", p.ContainerID)), join(p.Addresses), p.HostVeth, join(p.HostPorts))
 	}
 	return t.Flush()
+}
+
+// notedRoute returns the index of the route that a peer's reason speaks of.
+func notedRoute(p status.Peer) int {
+	words := strings.Fields(strings.ReplaceAll(p.Reason, ",", " "))
+	for _, fits := range []func(status.Route) bool{
+		func(r status.Route) bool { return r.State == p.State && p.State != "ok" },
+		func(r status.Route) bool {
+			return r.Path == string(plan.VXLAN) && slices.Contains(words, r.Endpoint.String())
+		},
+		func(r status.Route) bool { return r.Path == string(plan.VXLAN) },
+	} {
+		if i := slices.IndexFunc(p.Routes, fits); i >= 0 {
+			return i
+		}
+	}
+	return 0
 }
 
 func join[T fmt.Stringer](list []T) string {

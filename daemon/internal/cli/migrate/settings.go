@@ -273,7 +273,9 @@ func (s *settings) merge() {
 		w := &c.WireGuard
 		w.Port, w.PortV6, w.Mode, w.Keepalive = f.WireGuard.Port, f.WireGuard.PortV6, f.WireGuard.Mode, f.WireGuard.Keepalive
 	}
-	c.Masquerade.PerFamily, c.Masquerade.RandomPorts = f.Masquerade.PerFamily, f.Masquerade.RandomPorts
+	c.Masquerade.IPv4, c.Masquerade.RandomPorts = f.Masquerade.IPv4, f.Masquerade.RandomPorts
+	// --ip-masq is for both families, but says nothing of one that the cluster lacks.
+	c.Masquerade.IPv6 = f.Masquerade.IPv6 && f.Families.IPv6
 	if !s.ipMasq {
 		c.Masquerade.PerFamily = f.Families
 		s.notes = append(s.notes, "without --ip-masq flannel has the bridge plugin masquerade each pod, so masquerade stays on. "+

@@ -105,6 +105,12 @@ func (s *scene) run(t *testing.T) (string, error) {
 	return out.String(), err
 }
 
+func TestIPv4ClusterGetsNoIPv6Masquerade(t *testing.T) {
+	if out, err := newScene().run(t); err != nil || strings.Contains(out, "ipv6: true") {
+		t.Errorf("got %v and:\n%s", err, out)
+	}
+}
+
 func TestSettingsAreCarriedOver(t *testing.T) {
 	for name, c := range map[string]struct {
 		edit func(*scene)
