@@ -1,4 +1,4 @@
-// Package packet sends and receives whole Ethernet frames. It needs NET_RAW.
+// Package packet builds IP packets, and sends and receives whole Ethernet frames. That needs NET_RAW.
 package packet
 
 import (

@@ -113,11 +113,19 @@ func (c *Cluster) Run(ctx context.Context, node string, args ...string) ([]byte,
 // Nothing is written to w after it returns. The runtime does not stop a command
 // whose caller has gone, so one that runs on must end by itself.
 func (c *Cluster) Stream(ctx context.Context, node string, w io.Writer, args ...string) error {
+	return c.Converse(ctx, node, nil, w, args...)
+}
+
+// Converse is Stream with an input, unless that is nil. The command's input ends when its caller goes.
+func (c *Cluster) Converse(ctx context.Context, node string, stdin io.Reader, w io.Writer, args ...string) error {
 	pod, err := c.runningPod(ctx, node)
 	if err != nil {
 		return err
 	}
 	query := url.Values{"container": {Name}, "stdout": {"true"}, "stderr": {"true"}, "command": append([]string{"k3snet-daemon"}, args...)}
+	if stdin != nil {
+		query.Set("stdin", "true")
+	}
 	address := c.API.URL(kube.Path(c.Namespace, "pods", pod.Name, "exec") + "?" + query.Encode())
 	// Servers before 1.30 speak version 4, which differs only for stdin.
 	executor, err := remotecommand.NewWebSocketExecutorForProtocols(c.API.Config(), http.MethodGet, address,
@@ -130,7 +138,7 @@ func (c *Cluster) Stream(ctx context.Context, node string, w io.Writer, args ...
 	stdout, stderr := &gate{w: w}, &gate{w: &message}
 	done := make(chan error, 1)
 	go func() {
-		done <- executor.StreamWithContext(ctx, remotecommand.StreamOptions{Stdout: stdout, Stderr: stderr})
+		done <- executor.StreamWithContext(ctx, remotecommand.StreamOptions{Stdin: stdin, Stdout: stdout, Stderr: stderr})
 	}()
 	select {
 	case err = <-done:

@@ -25,7 +25,7 @@ const (
 
 	checkRounds, failedRounds = 6, 3
 	answerWithin              = 500 * time.Millisecond
-	ethernetSize, tcpSize     = 14, 20
+	tcpSize                   = 20
 )
 
 // ErrUnchecked means that the self-check has shown nothing either way.
@@ -93,13 +93,13 @@ func (f *FastPath) try(t Target) error {
 // ask sends full segments, and waits for the answer.
 func (t Target) ask(s *packet.Socket, port uint16, segments int) error {
 	family, token := inet.FamilyOf(t.To), rand.Uint32()
-	ethertype, ipSize := family.EtherType(), [2]int{20, 40}[family]
-	tcp, segment := ethernetSize+ipSize, t.MTU-ipSize-tcpSize
+	ethertype, ipSize := family.EtherType(), packet.HeaderSize[family]
+	tcp, segment := packet.EthernetSize+ipSize, t.MTU-ipSize-tcpSize
 	// A RST has the number that was acknowledged as its own.
 	if err := s.Listen(t.Tunnel, ethertype, tcp+4, token); err != nil {
 		return err
 	}
-	frame := slices.Concat(t.ToMAC[:], t.FromMAC[:], be16(ethertype), t.packet(port, token, segments*segment))
+	frame := packet.Frame(t.FromMAC, t.ToMAC, family, t.packet(port, token, segments*segment))
 	if err := s.SendTCP(t.Tunnel, ethertype, frame, tcp, segment); err != nil {
 		return err
 	}
@@ -113,31 +113,8 @@ func (t Target) ask(s *packet.Socket, port uint16, segments int) error {
 
 // packet returns an IP packet whose TCP checksum is yet to be completed.
 func (t Target) packet(port uint16, ack uint32, payload int) []byte {
-	const ttl, plainACK, window = 64, tcpSize/4<<12 | 0x10, 1
-	size, addresses := uint16(tcpSize+payload), slices.Concat(t.From.AsSlice(), t.To.AsSlice())
-	ip := slices.Concat(be16(6<<12, 0, size, unix.IPPROTO_TCP<<8|ttl), addresses)
-	if t.To.Is4() {
-		ip = slices.Concat(be16(0x4500, 20+size, 0, 0, ttl<<8|unix.IPPROTO_TCP, 0), addresses)
-		copy(ip[10:], be16(^sum(ip)))
-	}
-	pseudo := sum(slices.Concat(addresses, be16(unix.IPPROTO_TCP, size)))
-	tcp := be16(port, discardPort, 0, 0, uint16(ack>>16), uint16(ack), plainACK, window, pseudo, 0)
-	return slices.Concat(ip, tcp, make([]byte, payload))
-}
-
-func be16(words ...uint16) (b []byte) {
-	for _, w := range words {
-		b = binary.BigEndian.AppendUint16(b, w)
-	}
-	return b
-}
-
-// sum adds up an even number of bytes in ones' complement.
-func sum(b []byte) uint16 {
-	var total uint32
-	for word := range slices.Chunk(b, 2) {
-		total += uint32(binary.BigEndian.Uint16(word))
-		total = total&0xffff + total>>16
-	}
-	return uint16(total)
+	const plainACK, window = tcpSize/4<<12 | 0x10, 1
+	pseudo := packet.PseudoSum(t.From, t.To, unix.IPPROTO_TCP, tcpSize+payload)
+	tcp := packet.Words(port, discardPort, 0, 0, uint16(ack>>16), uint16(ack), plainACK, window, pseudo, 0)
+	return slices.Concat(packet.Header(t.From, t.To, unix.IPPROTO_TCP, tcpSize+payload), tcp, make([]byte, payload))
 }
