@@ -68,7 +68,10 @@ func rootCommand() *cobra.Command {
 	cobra.EnableCommandSorting = false
 	s := newSession(root)
 	root.AddCommand(
+		statusCommand(s),
+		doctorCommand(s),
 		command.SmokeTest(s.connect),
+		bundleCommand(s),
 		routesCommand(s),
 		command.Migrate(s.connect),
 		command.Uninstall("uninstall", s.connect),

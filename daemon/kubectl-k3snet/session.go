@@ -26,6 +26,8 @@ func newSession(root *cobra.Command) *session {
 	names.ContextOverrideFlags.Namespace.Description = "The pods' namespace, for a command that names pods; for the others k3snet's own"
 	clientcmd.BindOverrideFlags(&s.overrides, flags, names)
 	_ = root.MarkPersistentFlagFilename("kubeconfig")
+	_ = root.RegisterFlagCompletionFunc("context", s.completeContexts)
+	_ = root.RegisterFlagCompletionFunc("namespace", s.completeNames("/api/v1/namespaces"))
 	return s
 }
 

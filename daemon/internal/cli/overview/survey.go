@@ -1,0 +1,148 @@
+// Package overview is "kubectl k3snet status": it asks every node's daemon, and
+// says what is wrong with the cluster by its causes. Only this file does I/O.
+package overview
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+	"time"
+
+	"k3snet.io/k3snet/daemon/internal/cli/brief"
+	"k3snet.io/k3snet/daemon/internal/cli/remote"
+	"k3snet.io/k3snet/daemon/internal/cli/terminal"
+	"k3snet.io/k3snet/daemon/internal/cluster"
+	"k3snet.io/k3snet/daemon/internal/kube"
+	"k3snet.io/k3snet/internal/flannel"
+)
+
+// Scope says which nodes are asked, and how.
+type Scope struct {
+	// Names and Selector each narrow the nodes, unless they are empty.
+	Names    []string
+	Selector string
+	// Patience is for one command on one node.
+	Patience time.Duration
+	// Progress is stderr.
+	Progress io.Writer
+}
+
+// ErrNoSuchNode means that a Scope names a node that is not there, or selects none.
+var ErrNoSuchNode = errors.New("there is no such node")
+
+// Survey asks the nodes.
+func Survey(ctx context.Context, c *remote.Cluster, scope Scope) (Report, error) {
+	objects, err := scope.list(ctx, c.API)
+	if err != nil {
+		return Report{}, err
+	}
+	c.Forget()
+	pods, err := c.Pods(ctx)
+	if err != nil {
+		return Report{}, err
+	}
+	// The other nodes' pods are no concern of a narrowed survey.
+	var daemonSet *kube.DaemonSet
+	if len(scope.Names) == 0 && scope.Selector == "" {
+		err := c.API.Get(ctx, kube.DaemonSetPath(c.Namespace, remote.Name), &daemonSet)
+		if err != nil && !kube.Refused(err) && kube.Code(err) != http.StatusNotFound {
+			return Report{}, err
+		}
+	}
+	progress := terminal.StartProgress(scope.Progress, "Asking the nodes", len(objects))
+	defer progress.End()
+	nodes := remote.Each(objects, func(object kube.NodeObject) Node {
+		defer progress.Step()
+		return scope.ask(ctx, c, object, pods[object.Name])
+	})
+	return Summarise(nodes, daemonSet), context.Cause(ctx)
+}
+
+func (s Scope) list(ctx context.Context, api *kube.Client) ([]kube.NodeObject, error) {
+	objects, err := kube.List[kube.NodeObject](ctx, api, kube.NodesPath, kube.Labelled(s.Selector))
+	if err != nil {
+		return nil, fmt.Errorf("listing the Nodes: %w", err)
+	}
+	for _, name := range s.Names {
+		if !slices.ContainsFunc(objects, func(o kube.NodeObject) bool { return o.Name == name }) {
+			return nil, fmt.Errorf("%w: %q; kubectl get nodes lists them", ErrNoSuchNode, name)
+		}
+	}
+	if len(objects) == 0 && s.Selector != "" {
+		return nil, fmt.Errorf("%w: none has the labels %s", ErrNoSuchNode, s.Selector)
+	}
+	return slices.DeleteFunc(objects, func(o kube.NodeObject) bool { return len(s.Names) > 0 && !slices.Contains(s.Names, o.Name) }), nil
+}
+
+// Run runs a command on one node, within the scope's patience.
+func (s Scope) Run(ctx context.Context, c *remote.Cluster, node string, args ...string) ([]byte, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, s.Patience, fmt.Errorf("no answer within %s", s.Patience))
+	defer cancel()
+	return c.Run(ctx, node, args...)
+}
+
+func (s Scope) ask(ctx context.Context, c *remote.Cluster, object kube.NodeObject, pod kube.Pod) Node {
+	n := Node{Name: object.Name, Pod: pod.Name}
+	kubelet := kube.Condition{Status: "Unknown", Message: "its kubelet has never reported"}
+	if i := slices.IndexFunc(object.Status.Conditions, func(c kube.Condition) bool { return c.Type == "Ready" }); i >= 0 {
+		kubelet = object.Status.Conditions[i]
+	}
+	if !object.Ready() {
+		n.NotReady = "the Node is NotReady: " + strings.TrimSuffix(kubelet.Message, ".")
+	}
+	// The way into a pod leads through its kubelet.
+	if kubelet.Status == "Unknown" {
+		n.State, n.Note = Down, n.NotReady
+		return n
+	}
+	var err error
+	n.Status, err = s.status(ctx, c, n.Name)
+	ours := object.Annotations[cluster.NodeAnnotation] != ""
+	flannels := !ours && slices.ContainsFunc(slices.Collect(maps.Keys(object.Annotations)), func(key string) bool {
+		return strings.HasSuffix(key, flannel.ManagerKey)
+	})
+	system := object.Labels["kubernetes.io/os"]
+	switch noPod := errors.Is(err, remote.ErrNoPod); {
+	case err == nil && flannels:
+		n.State = Flannel
+	case err == nil:
+	case noPod && flannels:
+		n.State, n.Note = Flannel, "flannel's annotations are on the Node, and k3snet has no pod there"
+	case noPod && ours:
+		n.State, n.Note = NoPod, "k3snet has set it up but has no pod there, as under a host install: run k3snet-daemon status on the node"
+	case noPod && system != "" && system != "linux":
+		n.State, n.Note = NoPod, "k3snet does not run on "+system
+	case noPod:
+		n.State, n.Note = Missing, "k3snet has no pod there, and has never run there"
+	case errors.Is(err, remote.ErrNotRunning):
+		n.State, n.Note = Stopped, err.Error()
+	case errors.Is(err, remote.ErrMayNotExec):
+		n.State, n.Note = Forbidden, remote.ErrMayNotExec.Error()+map[bool]string{true: "; the pod is ready", false: "; the pod is not ready"}[pod.Ready()]
+	default:
+		n.State, n.Note = Silent, "the daemon could not be asked: "+err.Error()
+	}
+	return n
+}
+
+func (s Scope) status(ctx context.Context, c *remote.Cluster, node string) (*brief.Status, error) {
+	answer, err := s.Run(ctx, c, node, "status", "--brief")
+	if errors.Is(err, remote.ErrTooOld) {
+		if answer, err = s.Run(ctx, c, node, "status", "--output=json"); err == nil {
+			return brief.Of(answer)
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	var status brief.Status
+	if err := json.Unmarshal(answer, &status); err != nil {
+		return nil, err
+	}
+	return &status, nil
+}
