@@ -2,32 +2,11 @@ package e2e
 
 import (
 	"fmt"
-	"net"
 	"strings"
 	"testing"
 
 	"k3snet.io/k3snet/e2e/internal/lab"
 )
-
-// serveDNS says "no such name" to every question.
-func serveDNS(h *lab.Host) {
-	var conn net.PacketConn
-	h.Must(func() (err error) {
-		conn, err = net.ListenPacket("udp", ":53")
-		return err
-	})
-	h.Lab.T.Cleanup(func() { _ = conn.Close() })
-	go func() {
-		for buf := make([]byte, 1500); ; {
-			n, from, err := conn.ReadFrom(buf)
-			if err != nil {
-				return
-			}
-			buf[2], buf[3] = buf[2]|0x84, 0x83
-			_, _ = conn.WriteTo(buf[:n], from)
-		}
-	}()
-}
 
 // wantAmong waits for a finding in a pod's environment, beside which the daemon may report a condition.
 func wantAmong(n *lab.Node, env []string, check, text string) {
@@ -46,7 +25,7 @@ func TestDoctorOnWhatKubernetesNeeds(t *testing.T) {
 	n, n2 := l.Nodes[0], l.Nodes[1]
 	l.WaitMesh()
 
-	serveDNS(n2.Pod().Host)
+	n2.Pod().ServeNames()
 	dns := "--dns=" + n2.Pod().IP(lab.V4).String()
 	wantNoFinding(n, dns)
 	n2.NFT("table inet wall { chain pass { type filter hook forward priority 0; udp dport 53 drop; }; }")

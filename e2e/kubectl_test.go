@@ -17,6 +17,9 @@ func TestKubectlPlugin(t *testing.T) {
 		run  func(*testing.T, *lab.Cluster)
 	}{
 		{"routes", checkPluginRoutes},
+		{"healthy", checkPluginOnAHealthyCluster},
+		{"faults", checkPluginOnFaults},
+		{"bundle", checkPluginBundle}, // the last, since it leaves the cluster broken
 	} {
 		t.Run(step.name, func(t *testing.T) {
 			whole := c.T

@@ -18,6 +18,7 @@ type Cluster struct {
 	options    ClusterOptions
 	kubeconfig string
 	inits      map[*Node]*Process
+	proxies    map[*Node]*Process
 	pods       []*KubePod
 }
 
@@ -56,6 +57,7 @@ func NewCluster(t T, o ClusterOptions) *Cluster {
 	}
 	l := New(t, Options{Nodes: o.Nodes, Stack: o.Stack, API: true, NoDaemon: true, NoPlugin: true, Unlisted: true})
 	c := &Cluster{Lab: l, options: o, kubeconfig: l.API.Kubeconfig("admin"), inits: map[*Node]*Process{}}
+	c.proxies = map[*Node]*Process{}
 	common := []string{"--kubeconfig=" + c.kubeconfig, "--leader-elect=false", "--secure-port=0"}
 	l.API.Start(Cmd{Args: append([]string{"kube-scheduler"}, common...)})
 	l.API.Start(Cmd{Args: append([]string{"kube-controller-manager",

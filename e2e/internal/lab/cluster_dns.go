@@ -32,9 +32,15 @@ endpoints: [{addresses: [%s], nodeName: %s, conditions: {ready: true}}]
 // IPv4, until its next Wait. kube-proxy takes a moment to follow.
 func (c *Cluster) ServeDNS(p *KubePod) {
 	c.T.Helper()
+	p.ServeNames()
+	c.Apply(fmt.Sprintf(dnsManifest, DNSAddress, p.IP(V4), p.Node.Name))
+}
+
+// ServeNames answers DNS on port 53, by UDP and IPv4.
+func (h *Host) ServeNames() {
 	var conn *net.UDPConn
-	p.Must(func() (err error) { conn, err = net.ListenUDP("udp4", &net.UDPAddr{Port: 53}); return err })
-	p.own(conn)
+	h.Must(func() (err error) { conn, err = net.ListenUDP("udp4", &net.UDPAddr{Port: 53}); return err })
+	h.own(conn)
 	go func() {
 		for buf := make([]byte, 1500); ; {
 			n, from, err := conn.ReadFromUDPAddrPort(buf)
@@ -46,7 +52,6 @@ func (c *Cluster) ServeDNS(p *KubePod) {
 			}
 		}
 	}()
-	c.Apply(fmt.Sprintf(dnsManifest, DNSAddress, p.IP(V4), p.Node.Name))
 }
 
 func answerDNS(query []byte) ([]byte, error) {

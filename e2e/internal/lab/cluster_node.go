@@ -61,6 +61,14 @@ func (c *Cluster) startNode(n *Node) {
 		"NODE_KUBECONFIG="+c.API.Kubeconfig("system:node:"+n.Name),
 		fmt.Sprint("HIDE_IPTABLES=", slices.Contains(c.options.NoIPTables, n.Name)))
 	if c.options.ProxyMode != "none" {
-		n.Start(Cmd{Args: []string{"kube-proxy", "--config=/run/lab/proxy.yaml"}})
+		c.StartProxy(n)
 	}
 }
+
+// StartProxy starts a node's kube-proxy.
+func (c *Cluster) StartProxy(n *Node) {
+	c.proxies[n] = n.Start(Cmd{Args: []string{"kube-proxy", "--config=/run/lab/proxy.yaml"}})
+}
+
+// StopProxy kills it. Its rules stay.
+func (c *Cluster) StopProxy(n *Node) { c.proxies[n].Kill() }

@@ -113,7 +113,7 @@ func (s Scope) ask(ctx context.Context, c *remote.Cluster, object kube.NodeObjec
 		n.State = Flannel
 	case err == nil:
 	case noPod && flannels:
-		n.State, n.Note = Flannel, "flannel's annotations are on the Node, and k3snet has no pod there"
+		n.State, n.Note = Flannel, "the Node is flannel's, and k3snet has no pod there"
 	case noPod && ours:
 		n.State, n.Note = NoPod, "k3snet has set it up but has no pod there, as under a host install: run k3snet-daemon status on the node"
 	case noPod && system != "" && system != "linux":
