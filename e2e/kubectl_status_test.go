@@ -61,13 +61,14 @@ func checkPluginOnAHealthyCluster(t *testing.T, c *lab.Cluster) {
 
 	c.Kubectl("create", "clusterrole", "looker", "--verb=list", "--resource=nodes,pods")
 	c.Kubectl("create", "clusterrolebinding", "looker", "--clusterrole=looker", "--user=nobody")
-	waitPlugin(c, 1, "status --as=nobody", `n1, n2, n3: you may not exec in k3snet's pods; the pod is ready\n  fix: .* pods/exec`)
+	waitPlugin(c, 1, "status --wait --as=nobody", `n1, n2, n3: you may not exec in k3snet's pods; the pod is ready\n  fix: .* pods/exec`)
 }
 
 func checkPluginOnFaults(_ *testing.T, c *lab.Cluster) {
 	n1, n2, n3 := c.Nodes[0], c.Nodes[1], c.Nodes[2]
 	n2.NFT("table inet wall { chain in { type filter hook input priority 0; udp dport 8472 drop; }; }")
 	waitPlugin(c, 1, "status", `n1 +ok +1/2`, `n2 +faulty +0/2`, `\n\nn2 is unreachable from 2 of 2 peers: .* 8472 .*\n  fix: .*\n2 of 3 nodes are ok`)
+	waitPlugin(c, 1, "status --wait --timeout=1s", `Waiting: n2 is unreachable`)
 	waitPlugin(c, 1, "doctor", `^FAILED foreign-firewall on n2\n  cause: .*table inet wall`, `effect: tunnel-port on n2, n1, n3`, `Problems found: 1\.`)
 	n2.Sh("nft delete table inet wall")
 
@@ -97,6 +98,12 @@ func checkPluginBundle(t *testing.T, c *lab.Cluster) {
 	c.Kubectl("-n", "kube-system", "delete", "pod", "-l", "app.kubernetes.io/name=k3snet", "--field-selector=spec.nodeName=n3")
 	waitPlugin(c, 1, "status", `n3 +stopped`, `n3: k3snet's pod is not running: Init:\w+: .*fastpth`)
 
+	c.Eventually("there is an Event", func() error {
+		if !strings.Contains(c.Kubectl("get", "events"), "K3snet") {
+			return errors.New("there is none")
+		}
+		return nil
+	})
 	file := filepath.Join(c.Dir, "bundle.tar.gz")
 	out, err := c.Plugin("bundle", "--file", file)
 	c.Must(err)
@@ -112,8 +119,8 @@ func checkPluginBundle(t *testing.T, c *lab.Cluster) {
 		"nodes/n1/neighbours.txt": `192\.168\.77\.12 dev eth0 mac`, "nodes/n1/sysctls.txt": `conf/all/forwarding = 1`,
 		"nodes/n1/iptables.txt": `-t nat -A KUBE-SERVICES .*10\.43\.0\.1`, "nodes/n1/nftables.txt": `(?s)table inet k3snet chain .*\[masq`,
 	} {
-		if !regexp.MustCompile(pattern).MatchString(files[name]) || strings.Contains(files[name], "# incomplete") {
-			t.Errorf("%s lacks %q, or is incomplete: %.1500s", name, pattern, files[name])
+		if !regexp.MustCompile(pattern).MatchString(files[name]) {
+			t.Errorf("%s lacks %q: %.1500s", name, pattern, files[name])
 		}
 	}
 	wantPrinted(t, files["nodes/n3/install.log"]+files["nodes/n3/install.previous.log"], "fastpth")

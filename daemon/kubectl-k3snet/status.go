@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -59,8 +60,9 @@ func statusCommand(s *session) *cobra.Command {
 
 // reasonToWait returns none if all is well, or if waiting cannot help.
 func reasonToWait(report overview.Report, err error) string {
+	forbidden := slices.ContainsFunc(report.Nodes, func(n overview.Node) bool { return n.State == overview.Forbidden })
 	switch {
-	case kube.Refused(err), errors.Is(err, overview.ErrNoSuchNode), report.OK && err == nil:
+	case forbidden, kube.Refused(err), errors.Is(err, overview.ErrNoSuchNode), report.OK && err == nil:
 		return ""
 	case err != nil:
 		return err.Error()

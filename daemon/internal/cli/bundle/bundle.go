@@ -111,7 +111,7 @@ func (b *collector) addNode(ctx context.Context, n overview.Node, pod kube.Pod, 
 		if n.State == overview.Down {
 			break
 		}
-		if s.State.Waiting == nil {
+		if s.State.Waiting == nil || s.LastState.Terminated != nil {
 			log, err := b.log(ctx, pod.Name, s.Name, false)
 			b.add(in(s.Name+".log"), log, err)
 		}

@@ -179,6 +179,8 @@ func obstacle(pod kube.Pod) string {
 			return prefix + now.Terminated.Reason + ": " + lastLine(now.Terminated.Message)
 		case now.Waiting != nil && last != nil && last.ExitCode != 0:
 			return prefix + now.Waiting.Reason + ": " + lastLine(last.Message)
+		case now.Running != nil && last != nil && last.ExitCode != 0:
+			return prefix + last.Reason + ": " + lastLine(last.Message)
 		case now.Waiting != nil:
 			return strings.TrimSuffix(prefix+now.Waiting.Reason+": "+now.Waiting.Message, ": ")
 		}
