@@ -66,6 +66,15 @@ func (th Theatre) play(s *story) error {
 	return nil
 }
 
+// calm is the least time between two disturbances. An emulated daemon takes many
+// seconds to start, and the stories must not be over before it has.
+func calm() time.Duration {
+	if lab.InVM() {
+		return 20 * time.Second
+	}
+	return 2 * time.Second
+}
+
 // playAll plays the stories, and calls meanwhile until they are over.
 func (th Theatre) playAll(stories []*story, atOnce int, meanwhile func()) {
 	t := th[0].T
@@ -81,11 +90,11 @@ func (th Theatre) playAll(stories []*story, atOnce int, meanwhile func()) {
 		close(over)
 	}()
 	for playing := true; playing; {
-		meanwhile()
 		select {
 		case <-over:
 			playing = false
-		case <-time.After(time.Second):
+		case <-time.After(calm()):
+			meanwhile()
 		}
 	}
 	if errs = slices.DeleteFunc(errs, func(err error) bool { return err == nil }); len(errs) > 0 {

@@ -69,7 +69,7 @@ func (th Theatre) PlayRandom(seed uint64, count, atOnce int) {
 	}
 	d, events := dice{rand.New(rand.NewPCG(seed, 1))}, []string{}
 	th.playAll(stories, atOnce, func() {
-		time.Sleep(time.Second + d.pause())
+		time.Sleep(d.pause())
 		i := d.IntN(2)
 		n, event := th[1].Nodes[i], oneOf(d, "MAC", "stop", "kill", "stop, off and on", "kill, off and on")
 		events = append(events, n.Name+": "+event)
