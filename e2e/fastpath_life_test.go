@@ -143,6 +143,12 @@ func TestFastPathFollowsTheNode(t *testing.T) {
 	bystander.Remove()
 	n2.WaitFastPath(1)
 
+	// With the qdisc, a restart gives the uplink filters on any kernel.
+	for _, n := range l.Nodes {
+		n.Sh("tc qdisc replace dev eth0 clsact")
+		n.RestartDaemon()
+		n.WaitFastPath(1)
+	}
 	conn := fastConnect(a, b.IP(lab.V4), lab.Port)
 	trips := fastTrips(func() error { return conn.Echo(3000) })
 	for _, change := range []string{"ip link del k3snet.1", "ip link set eth0 mtu 1400", "tc qdisc del dev eth0 clsact"} {

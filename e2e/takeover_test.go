@@ -363,8 +363,7 @@ func TestTakeoverAfterARollback(t *testing.T) {
 		wantNone(n, "our state", ourState)
 		n.WaitNoFastPath()
 	}
-	// Connections must last, but a device stops for a moment when the fast path comes to it or goes.
-	live.finish(true)
+	live.finish(false)
 	for _, p := range n.Pods() {
 		p.Remove()
 	}

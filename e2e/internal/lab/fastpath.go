@@ -3,9 +3,12 @@ package lab
 import (
 	"errors"
 	"fmt"
+	"net"
 	"slices"
 	"strings"
 
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/link"
 	"golang.org/x/sys/unix"
 )
 
@@ -24,15 +27,48 @@ func (n *Node) StartWithoutFastPath() {
 	n.WaitNoFastPath()
 }
 
-// WaitNoFastPath waits until no device has the fast path's qdisc.
+// WaitNoFastPath waits until no device has a program, and none but a pod's port the qdisc for one.
 func (n *Node) WaitNoFastPath() {
 	n.Lab.T.Helper()
-	n.Lab.Eventually(n.Name+" has no clsact qdisc", func() error {
-		if qdiscs := n.Run("tc", "qdisc"); strings.Contains(qdiscs, "clsact") {
-			return errors.New(qdiscs)
+	n.Lab.Eventually(n.Name+" has nothing of the fast path", func() error {
+		for line := range strings.Lines(n.Run("tc", "qdisc")) {
+			if !strings.Contains(line, "clsact") {
+				continue
+			}
+			dev := strings.Fields(line)[4]
+			filters := n.Sh("tc filter show dev %[1]s ingress; tc filter show dev %[1]s egress", dev)
+			if filters != "" || !strings.HasPrefix(dev, "veth") {
+				return errors.New(line + filters)
+			}
+		}
+		if programs := n.TCXPrograms(); len(programs) > 0 {
+			return fmt.Errorf("it has the tcx programs %v", programs)
 		}
 		return nil
 	})
+}
+
+// TCXPrograms lists those on each device's ingress and then on its egress. It is nil on a kernel without tcx.
+func (h *Host) TCXPrograms() (programs map[string][]ebpf.ProgramID) {
+	h.Lab.T.Helper()
+	h.Must(func() error {
+		devices, err := net.Interfaces()
+		for _, dev := range devices {
+			for _, hook := range []ebpf.AttachType{ebpf.AttachTCXIngress, ebpf.AttachTCXEgress} {
+				found, err := link.QueryPrograms(link.QueryOptions{Target: dev.Index, Attach: hook})
+				if err != nil {
+					continue // no tcx, or the device has gone
+				} else if programs == nil {
+					programs = map[string][]ebpf.ProgramID{}
+				}
+				for _, p := range found.Programs {
+					programs[dev.Name] = append(programs[dev.Name], p.ID)
+				}
+			}
+		}
+		return err
+	})
+	return programs
 }
 
 // ChangeMAC gives a link another MAC, and has the host announce it.

@@ -102,14 +102,20 @@ func (ours Programs) Replace(index int, p Program) error {
 	return err
 }
 
-// Remove deletes our filters from a device, and a qdisc that held
-// nothing else.
+// Remove deletes our filters from a device, and a qdisc that held nothing else. That
+// stops the device for a moment, so a pod's port keeps it for as long as it lives.
 func (ours Programs) Remove(index int) error {
 	found, err := ours.filters(index)
 	if err != nil || len(found.ours) == 0 {
 		return err
 	}
-	if found.foreignIngress || found.foreignEgress {
+	link, err := netlink.LinkByIndex(index)
+	if _, gone := errors.AsType[netlink.LinkNotFoundError](err); gone {
+		return nil
+	} else if err != nil {
+		return fmt.Errorf("removing tc filters: %w", err)
+	}
+	if isPort := link.Attrs().MasterIndex != 0 && link.Type() == "veth"; isPort || found.foreignIngress || found.foreignEgress {
 		for _, filter := range found.ours {
 			err = errors.Join(err, netlink.FilterDel(filter))
 		}
@@ -127,7 +133,8 @@ type Control struct {
 	// A redirect from or past the device would skip these.
 	Ingress, Egress bool
 	// Ours counts our own clsact filters.
-	Ours int
+	Ours   int
+	Clsact bool
 }
 
 // Controls returns that of each device, by its index.
@@ -150,7 +157,7 @@ func (ours Programs) Controls() (map[int]Control, error) {
 			if err != nil {
 				return nil, err
 			}
-			c = Control{Ingress: found.foreignIngress, Egress: c.Egress || found.foreignEgress, Ours: len(found.ours)}
+			c = Control{Ingress: found.foreignIngress, Egress: c.Egress || found.foreignEgress, Ours: len(found.ours), Clsact: true}
 		default:
 			c.Egress = true
 		}

@@ -114,7 +114,7 @@ func (f *FastPath) Apply(ctx context.Context, p *plan.Plan, audit bool) (o loop.
 	}
 	f.state = want
 	want.OnTrial = f.trial.plan(want, p.Network)
-	result, err := open.Apply(want)
+	result, err := open.Apply(ctx, want)
 	if errors.Is(err, fastpath.ErrUnheard) {
 		f.fault.Store(&err)
 	}
@@ -139,7 +139,7 @@ func (f *FastPath) load(ctx context.Context) (_ *fastpath.FastPath, o loop.Outco
 	if wait := time.Until(f.next); wait > 0 {
 		return nil, loop.Outcome{Again: wait}
 	}
-	open, refused := fastpath.Open()
+	open, refused := fastpath.Open(ctx)
 	if refused != nil {
 		_, err := loop.Remove(ctx, f)
 		o.Found(status.FastPath, errors.Join(refused, err), loop.Degraded, slowAdvice)
@@ -208,7 +208,7 @@ func (f *FastPath) Stop() {
 }
 
 // Owned lists what outlives the daemon.
-func (*FastPath) Owned(context.Context) ([]kernel.Item, error) { return fastpath.Owned() }
+func (*FastPath) Owned(ctx context.Context) ([]kernel.Item, error) { return fastpath.Owned(ctx) }
 
 // Describe adds the fast path's counts, while it runs.
 func (f *FastPath) Describe(_ context.Context, _ *plan.Network, s *status.Status) {

@@ -16,7 +16,7 @@ import (
 )
 
 // settleTime is how long a new port is left alone. A chained plugin may yet
-// shape it, and could not add its ingress qdisc beside our clsact one.
+// shape it, and could not add its ingress qdisc beside a clsact one.
 const settleTime = 2 * time.Second
 
 // findings are a State as the kernel's devices allow it.
@@ -85,7 +85,7 @@ func settingsOf(want State) (s settings, _ error) {
 }
 
 func (found *findings) add(l rtnl.Link, k kind, c tc.Control) {
-	found.doors[l.Index] = device{kind: k, name: l.Name, filters: c.Ours}
+	found.doors[l.Index] = device{kind: k, name: l.Name, filters: c.Ours, clsact: c.Clsact}
 }
 
 // considerLink takes l on if it is the bridge, a tunnel or an uplink.

@@ -9,6 +9,7 @@ package fastpath
 
 import (
 	"bytes"
+	"context"
 	_ "embed" // for the compiled programs
 	"errors"
 	"fmt"
@@ -23,6 +24,7 @@ import (
 	"k3snet.io/k3snet/internal/kernel"
 	"k3snet.io/k3snet/internal/kernel/files"
 	"k3snet.io/k3snet/internal/kernel/packet"
+	"k3snet.io/k3snet/internal/kernel/tc"
 )
 
 //go:generate bpf/build.sh
@@ -74,6 +76,7 @@ type Counters struct {
 // FastPath is the loaded programs. Sweep, EndPermits, Check and Counters may be called at any time.
 type FastPath struct {
 	programs *ebpf.Collection
+	tcx      tc.TCX // nil if the kernel has none
 	vteps    peerMap[vtepKey, vtep]
 	direct   peerMap[prefixKey, uint8]
 	seen     map[int]time.Time // when each port was first listed
@@ -88,7 +91,7 @@ type FastPath struct {
 }
 
 // Open loads the programs; they see no packet before Apply.
-func Open() (*FastPath, error) {
+func Open(ctx context.Context) (*FastPath, error) {
 	// Loading reads megabytes of the kernel's type information.
 	defer debug.FreeOSMemory()
 	spec, err := ebpf.LoadCollectionSpecFromReader(bytes.NewReader(object))
@@ -103,7 +106,10 @@ func Open() (*FastPath, error) {
 		programs: programs, doors: map[int]door{}, nextTag: firstDoorTag,
 		vteps: newPeerMap[vtepKey, vtep](programs.Maps["vteps"]), direct: newPeerMap[prefixKey, uint8](programs.Maps["direct"]),
 	}
-	if err = retire(f.idle); err == nil {
+	if f.tcx, err = idsOf(programs); err == nil {
+		err = retire(ctx, f.idle)
+	}
+	if err == nil {
 		f.orders, err = packet.Open()
 	}
 	if err != nil {
@@ -111,18 +117,6 @@ func Open() (*FastPath, error) {
 		return nil, err
 	}
 	return f, nil
-}
-
-// retire ends all that an earlier daemon has left running, and calls takeOff for each of its devices.
-func retire(takeOff func(index int) error) error {
-	indexes, err := dismiss()
-	for _, index := range indexes {
-		err = errors.Join(err, takeOff(index))
-	}
-	if err != nil {
-		return err
-	}
-	return restoreSysctls()
 }
 
 func refusal(err error) error {
@@ -136,7 +130,7 @@ func refusal(err error) error {
 
 // Apply makes the fast path serve want, writing only what differs. A device
 // that fails is left to the kernel, and the others are served.
-func (f *FastPath) Apply(want State) (Result, error) {
+func (f *FastPath) Apply(ctx context.Context, want State) (Result, error) {
 	found, err := f.find(want)
 	if err == nil {
 		err = f.configure(found.settings)
@@ -150,7 +144,7 @@ func (f *FastPath) Apply(want State) (Result, error) {
 		return Result{}, err
 	}
 	first := len(f.doors) == 0
-	err = f.openDoors(found.doors)
+	err = f.openDoors(ctx, found.doors)
 	if first {
 		err = errors.Join(err, f.sweepBy(orderBegin, f.doors))
 	}
@@ -206,12 +200,15 @@ func (f *FastPath) Counters() (Counters, error) {
 	return c, nil
 }
 
-// Close gives every connection back to the kernel. The programs stay on their
-// devices and do nothing, so the time that this takes does not grow with the pods.
+// Close gives every connection back to the kernel. Filters stay on their devices
+// and do nothing, so the time that this takes does not grow with the pods.
 func (f *FastPath) Close() error {
 	f.doorsMu.Lock()
 	defer f.doorsMu.Unlock()
 	err := f.sweepBy(orderStop, f.doors)
+	if err == nil {
+		err = f.detachAtClose()
+	}
 	clear(f.doors)
 	f.orders.Close()
 	f.mapsMu.Lock()
@@ -221,11 +218,11 @@ func (f *FastPath) Close() error {
 }
 
 // Owned returns what a fast path, now closed or killed, has left on the node.
-// Removing it needs no right to BPF.
-func Owned() ([]kernel.Item, error) {
-	indexes, err := attached()
-	if len(indexes) == 0 && !files.Exists(savedPath) {
+// Stopping it needs no right to BPF.
+func Owned(ctx context.Context) ([]kernel.Item, error) {
+	indexes, err := filtered()
+	if len(indexes) == 0 && !files.Exists(recordPath) && !files.Exists(savedPath) {
 		return nil, err
 	}
-	return []kernel.Item{{Name: "the fast path", Remove: func() error { return retire(ourFilters.Remove) }}}, err
+	return []kernel.Item{{Name: "the fast path", Remove: func() error { return retire(ctx, ourFilters.Remove) }}}, err
 }

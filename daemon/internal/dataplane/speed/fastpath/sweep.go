@@ -4,8 +4,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -81,21 +79,14 @@ func (f *FastPath) Sweep() error {
 	return f.sweepBy(orderBegin, f.doors)
 }
 
-// attached lists the devices that have filters of ours.
-func attached() ([]int, error) {
-	controls, err := ourFilters.Controls()
-	return slices.DeleteFunc(slices.Collect(maps.Keys(controls)), func(index int) bool { return controls[index].Ours == 0 }), err
-}
-
-// dismiss winds up the programs that an earlier daemon has left, and returns their devices.
-func dismiss() ([]int, error) {
-	indexes, err := attached()
+// dismiss winds up the programs that an earlier daemon has left on these devices. They then do nothing, for good.
+func dismiss(indexes []int) error {
 	if len(indexes) == 0 {
-		return nil, err
+		return nil
 	}
 	orders, err := packet.Open()
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer orders.Close()
 	// Some of the devices may have idle programs, which take no orders.
@@ -104,8 +95,8 @@ func dismiss() ([]int, error) {
 		if errors.Is(err, ErrUnheard) {
 			break
 		} else if err != nil && !isDown(err) {
-			return nil, fmt.Errorf("stopping the programs of an earlier daemon: %w", err)
+			return fmt.Errorf("stopping the programs of an earlier daemon: %w", err)
 		}
 	}
-	return indexes, nil
+	return nil
 }

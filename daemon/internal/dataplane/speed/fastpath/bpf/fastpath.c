@@ -104,13 +104,16 @@ SEC("tc")
 int k3snet_pod_in(struct __sk_buff *skb)
 {
 	const struct settings *s = get_settings();
-	const __u32 tag = take_tag(skb);
+	__u32 tag;
 	__u32 ifindex = skb->ifindex, *port;
 	struct packet p;
 	int verdict;
 	__u64 mac;
 
-	if (!s || !parse_frame(skb, &p))
+	if (!s || retired)
+		return NEXT;
+	tag = take_tag(skb);
+	if (!parse_frame(skb, &p))
 		return NEXT;
 	verdict = admit(skb, s, &p, tag == TAG_TOLD, true);
 	if (verdict != NEXT)
@@ -127,11 +130,12 @@ SEC("tc")
 int k3snet_pod_out(struct __sk_buff *skb)
 {
 	const struct settings *s = get_settings();
-	__u32 tag = take_tag(skb);
+	__u32 tag;
 	struct packet p;
 
-	if (!s)
+	if (!s || retired)
 		return NEXT;
+	tag = take_tag(skb);
 	if (tag < TAG_FIRST_DOOR)
 		return obey(skb, s);
 	if (parse_frame(skb, &p) && eligible(skb, &p))
@@ -143,11 +147,14 @@ SEC("tc")
 int k3snet_tun_in(struct __sk_buff *skb)
 {
 	const struct settings *s = get_settings();
-	__u32 tag = take_tag(skb);
+	__u32 tag;
 	struct packet p;
 	struct vtep *v;
 
-	if (!s || skb->pkt_type != PACKET_HOST || !parse_frame(skb, &p))
+	if (!s || retired)
+		return NEXT;
+	tag = take_tag(skb);
+	if (skb->pkt_type != PACKET_HOST || !parse_frame(skb, &p))
 		return NEXT;
 	if (tag == TAG_VXLAN_IN && (v = find_vtep(p.macs.src, skb->ifindex == s->tunnels[1].ifindex)))
 		v->in_expires = bpf_jiffies64() + s->hz;
@@ -158,12 +165,13 @@ SEC("tc")
 int k3snet_tun_out(struct __sk_buff *skb)
 {
 	const struct settings *s = get_settings();
-	__u32 tag = take_tag(skb);
+	__u32 tag;
 	struct packet p;
 	int verdict;
 
-	if (!s)
+	if (!s || retired)
 		return NEXT;
+	tag = take_tag(skb);
 	if (!parse_frame(skb, &p) || !eligible(skb, &p))
 		return obey(skb, s);
 	if (tag >= TAG_FIRST_DOOR)
@@ -190,12 +198,15 @@ SEC("tc")
 int k3snet_link_in(struct __sk_buff *skb)
 {
 	const struct settings *s = get_settings();
-	const __u32 tag = take_tag(skb);
+	__u32 tag;
 	struct handle h;
 	struct packet p;
 	__u32 tunnel;
 
-	if (!s || skb->pkt_type != PACKET_HOST)
+	if (!s || retired)
+		return NEXT;
+	tag = take_tag(skb);
+	if (skb->pkt_type != PACKET_HOST)
 		return NEXT;
 	if (!parse_frame(skb, &p)) {
 		heed_icmp(skb, &p);
@@ -218,11 +229,12 @@ SEC("tc")
 int k3snet_link_out(struct __sk_buff *skb)
 {
 	const struct settings *s = get_settings();
-	__u32 tag = take_tag(skb);
+	__u32 tag;
 	struct packet p;
 
-	if (!s)
+	if (!s || retired)
 		return NEXT;
+	tag = take_tag(skb);
 	if (tag == TAG_NONE)
 		return obey(skb, s);
 	if (!parse_frame(skb, &p))

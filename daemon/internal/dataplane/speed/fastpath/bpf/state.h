@@ -208,6 +208,9 @@ static volatile __u32 alarms;
 // No permit is granted from this time on. Each sweep of the daemon's puts it off.
 static volatile __u64 duty_ends;
 
+// Once all is handed back for good, the programs touch no packet, whoever's come to run beside them.
+static volatile bool retired;
+
 static __always_inline __u32 generation(const struct settings *s)
 {
 	return s->generation + alarms;

@@ -14,7 +14,7 @@
 
 enum order {
 	ORDER_BEGIN = 1, // stay on duty, and end each lease that has no permit in force
-	ORDER_STOP,	 // go off duty, and end every lease
+	ORDER_STOP,	 // end every lease, and then retire
 	ORDER_GO_ON,
 };
 
@@ -75,5 +75,9 @@ static __always_inline int obey(struct __sk_buff *skb, const struct settings *s)
 		alarms++;
 	}
 	bpf_for_each_map_elem(&flows, sweep_lease, &w, 0);
-	return w.told ? TC_ACT_SHOT : TC_ACT_STOLEN;
+	if (w.told)
+		return TC_ACT_SHOT;
+	retired = !duty_ends;
+	// A redirect to nowhere ends the packet with no error. Under tcx, no verdict does.
+	return bpf_redirect(0, 0);
 }
