@@ -102,26 +102,31 @@ func offerAnnotations(o *plan.Offer, prefix string) map[string]string {
 
 // parseOffer returns nil if the Node has published nothing.
 func parseOffer(annotations map[string]string, prefix string) (*plan.Offer, error) {
-	if annotations[prefix+flannel.ManagerKey] != "true" {
+	// Unlike prefix+key, this leaves no garbage. See decoder.keys.
+	flannels := func(key string) string {
+		var name [128]byte
+		return annotations[string(append(append(name[:0], prefix...), key...))]
+	}
+	if flannels(flannel.ManagerKey) != "true" {
 		return nil, nil
 	}
-	for _, key := range AnnotationKeys(prefix) {
-		if len(annotations[key]) > maxAnnotation {
+	for key, value := range annotations {
+		if len(value) > maxAnnotation && slices.Contains(AnnotationKeys(prefix), key) {
 			return nil, fmt.Errorf("annotation %s is over %d bytes", key, maxAnnotation)
 		}
 	}
-	o := &plan.Offer{BackendType: annotations[prefix+flannel.BackendKey], Flannel: true}
+	o := &plan.Offer{BackendType: flannels(flannel.BackendKey), Flannel: true}
 	o.Paths = flannelPaths[o.BackendType]
 	for _, f := range inet.Families {
 		var err error
-		o.Public[f], err = parseAddress(annotations[prefix+flannel.PublicIPKeys[f]], f)
+		o.Public[f], err = parseAddress(flannels(flannel.PublicIPKeys[f]), f)
 		if err != nil {
 			return nil, fmt.Errorf("annotation %s: %w", prefix+flannel.PublicIPKeys[f], err)
 		}
 		if !o.Public[f].IsValid() {
 			continue
 		}
-		if err := readBackendData(o, annotations[prefix+flannel.BackendDataKeys[f]], f); err != nil {
+		if err := readBackendData(o, flannels(flannel.BackendDataKeys[f]), f); err != nil {
 			return nil, fmt.Errorf("annotation %s: %w", prefix+flannel.BackendDataKeys[f], err)
 		}
 	}

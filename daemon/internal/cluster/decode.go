@@ -35,6 +35,9 @@ type decoder struct {
 	prefix string
 	raw    rawNode
 	hash   maphash.Hash
+	// keys has the usual annotations' names, so that no Node makes its own. Such garbage has the size of
+	// what a Node keeps and lies between it, so the pages that it has filled could never be given back.
+	keys []string
 }
 
 // scan picks the used parts out of an encoded Node and returns their digest.
@@ -119,7 +122,7 @@ func (d *decoder) build(digest uint64) *plan.Node {
 			*list = append(*list, a)
 		}
 	}
-	annotations := stringMap(r.annotations)
+	annotations := d.stringMap(r.annotations)
 	offer, err := parseOffer(annotations, d.prefix)
 	if err != nil {
 		n.Junk = err.Error()
@@ -128,7 +131,7 @@ func (d *decoder) build(digest uint64) *plan.Node {
 	if n.Name == d.self {
 		n.Own = &plan.Own{
 			Annotations: annotations,
-			Labels:      stringMap(r.labels),
+			Labels:      d.stringMap(r.labels),
 			Unavailable: string(r.condition.Field(conditionStatus)),
 			Reason:      string(r.condition.Field(conditionReason)),
 		}
@@ -137,12 +140,24 @@ func (d *decoder) build(digest uint64) *plan.Node {
 	return n
 }
 
-func stringMap(entries []watch.Message) map[string]string {
+func (d *decoder) stringMap(entries []watch.Message) map[string]string {
+	if d.keys == nil {
+		d.keys = AnnotationKeys(d.prefix)
+	}
 	m := make(map[string]string, len(entries))
 	for _, e := range entries {
 		value := e.Field(2)
 		// One byte past the limit is enough to refuse it.
-		m[string(e.Field(1))] = string(value[:min(len(value), maxAnnotation+1)])
+		m[d.key(e.Field(1))] = string(value[:min(len(value), maxAnnotation+1)])
 	}
 	return m
+}
+
+func (d *decoder) key(name watch.Message) string {
+	for _, key := range d.keys {
+		if key == string(name) {
+			return key
+		}
+	}
+	return string(name)
 }
