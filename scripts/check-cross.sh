@@ -1,11 +1,18 @@
 #!/bin/sh
 # Builds the image for each ARM processor and runs its programs under qemu-user,
-# with nothing but the image's own files in sight.
+# with nothing but the image's own files in sight. Builds the kubectl plugin for macOS and Windows.
 set -eu
 cd "$(dirname "$0")/.."
 scripts/tools.sh cross
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
+
+# These are not run, and without optimisation they take a third less time.
+for target in darwin/arm64 windows/amd64; do
+	GOOS=${target%/*} GOARCH=${target#*/} CGO_ENABLED=0 \
+		go build -buildvcs=false -trimpath -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' -o "$work/plugin" ./daemon/kubectl-k3snet
+	echo "$target: ok: the kubectl plugin builds"
+done
 
 for pair in arm64:aarch64 arm:arm; do
 	arch=${pair%:*} qemu=qemu-${pair#*:}-static root=$work/${pair%:*}

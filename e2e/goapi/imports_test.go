@@ -55,6 +55,16 @@ func TestPluginStaysSmall(t *testing.T) {
 	}
 }
 
+// Every node pays for what the daemon links, so the way into pods is the kubectl plugin's alone.
+func TestDaemonLinksNoneOfTheKubectlPlugin(t *testing.T) {
+	heavy := regexp.MustCompile(`^k8s\.io/api/|remotecommand|websocket|/cli/(remote|overview|checkup|bundle)$`)
+	for _, dependency := range goList(t, "-deps", self+"daemon/k3snet-daemon") {
+		if heavy.MatchString(dependency) {
+			t.Errorf("the daemon links %s", dependency)
+		}
+	}
+}
+
 func TestOnlyTheKernelLayerSpeaksNetlink(t *testing.T) {
 	transport := regexp.MustCompile(`github\.com/(vishvananda/netlink|mdlayher/netlink|google/nftables|coreos/go-iptables/iptables)[ \]]`)
 	for _, line := range goList(t, "-f", "{{.ImportPath}} {{.Imports}}", self+"daemon/...", self+"internal/...", self+"pkg/...", self+"plugins/...") {
