@@ -64,7 +64,8 @@ func Write(ctx context.Context, c *remote.Cluster, scope overview.Scope, w io.Wr
 		return Contents{}, err
 	}
 	compressed := gzip.NewWriter(w)
-	b := &collector{cluster: c, scope: scope, archive: tar.NewWriter(compressed), contents: Contents{Nodes: len(survey.Nodes), Missing: []string{}}}
+	b := &collector{cluster: c, scope: scope, archive: tar.NewWriter(compressed)}
+	b.contents = Contents{Nodes: len(survey.Nodes), Missing: []string{}}
 	b.add("version.txt", []byte("kubectl k3snet "+version.String()+"\n"), nil)
 	b.addReport("status", survey, survey.Print)
 	b.addReport("doctor", findings, findings.Print)

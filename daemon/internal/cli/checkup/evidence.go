@@ -99,8 +99,10 @@ func (m *merger) versionsAndSettings() {
 		differences = append(differences, differing(settings[version])...)
 	}
 	if len(differences) > 0 {
-		m.roots[root{"", "settings"}] = m.add(Finding{Check: "settings", Cause: "the daemons' settings differ: " + strings.Join(differences, "; "),
-			Fix: "a daemon reads its file only when it starts, so restart those with the old settings, or " + fix})
+		m.roots[root{"", "settings"}] = m.add(Finding{
+			Check: "settings", Cause: "the daemons' settings differ: " + strings.Join(differences, "; "),
+			Fix: "a daemon reads its file only when it starts, so restart those with the old settings, or " + fix,
+		})
 	}
 }
 

@@ -142,8 +142,9 @@ func (m *merger) itemsOf(d Diagnosis) (items []item) {
 		case policies.Count > 0:
 			items = append(items, item{on: d.Node, Finding: Finding{
 				Check: c.Name,
-				Cause: fmt.Sprintf("the cluster has network policies (%d), such as %s, and nothing seems to enforce them", policies.Count, policies.Example),
-				Fix:   "set networkPolicy to true (in the chart, config.networkPolicy); networkPolicyAudit shows first what they would drop",
+				Cause: fmt.Sprintf("the cluster has network policies (%d), such as %s, and nothing seems to enforce them",
+					policies.Count, policies.Example),
+				Fix: "set networkPolicy to true (in the chart, config.networkPolicy); networkPolicyAudit shows first what they would drop",
 			}})
 		case policies.Err != nil:
 			m.skip(c.Name, policies.Err.Error(), name)
@@ -206,7 +207,8 @@ func (m *merger) add(f Finding, nodes ...string) *Finding {
 
 func (m *merger) skip(check, reason string, nodes ...string) {
 	gist := overview.Gist(reason, overview.Node{})
-	remark(&m.report.NotRun, func(r *Remark) bool { return r.Check == check && overview.Gist(r.Text, overview.Node{}) == gist }, check, reason, nodes...)
+	same := func(r *Remark) bool { return r.Check == check && overview.Gist(r.Text, overview.Node{}) == gist }
+	remark(&m.report.NotRun, same, check, reason, nodes...)
 }
 
 // remark adds nodes to the remark that is the same, which it makes if there is none.

@@ -45,7 +45,10 @@ func TestOneCauseIsOneFinding(t *testing.T) {
 			lines: append(others("tunnel-port"), "n2|foreign-firewall||a rule", "n2|tunnel-port||all fail", "n2|conditions||PodTraffic: dropped"),
 			want:  []string{"foreign-firewall [n2] a rule, tunnel-port [n2 n1 n3 n4], conditions [n2]"},
 		},
-		"a wall before one node": {lines: append(others("tunnel-port"), "n2|tunnel-port||all fail"), want: []string{"tunnel-port [n2] all fail, tunnel-port [n1 n3 n4]"}},
+		"a wall before one node": {
+			lines: append(others("tunnel-port"), "n2|tunnel-port||all fail"),
+			want:  []string{"tunnel-port [n2] all fail, tunnel-port [n1 n3 n4]"},
+		},
 		"the side that is outnumbered": {
 			lines: append(others("pod-routes"), "n2|pod-routes|n1|n1 fails", "n2|pod-routes|n3|n3 fails"),
 			want:  []string{"pod-routes [n1 n3 n4] n2 fails, pod-routes [n2]"},

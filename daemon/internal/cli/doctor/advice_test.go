@@ -58,7 +58,9 @@ func TestStatusOfADualStackNode(t *testing.T) {
 			}},
 		},
 	})
-	for _, want := range []string{`2 used, billions free`, `::2 +blocked +its tunnel`, `::3 +ok +on VXLAN`, `::4 +ok +on VXLAN`, `0\.2\.2 +ok +-\n`} {
+	for _, want := range []string{
+		`2 used, billions free`, `::2 +blocked +its tunnel`, `::3 +ok +on VXLAN`, `::4 +ok +on VXLAN`, `0\.2\.2 +ok +-\n`,
+	} {
 		if err != nil || !regexp.MustCompile(want).MatchString(out.String()) {
 			t.Errorf("no %q in (%v):\n%s", want, err, &out)
 		}

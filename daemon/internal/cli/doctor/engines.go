@@ -41,7 +41,8 @@ func checkPolicies(ctx context.Context, f *facts) ([]Finding, error) {
 	}
 	return []Finding{{
 		fmt.Sprintf("the cluster has network policies (%d), such as %s, and nothing on this node seems to enforce them", n, example),
-		"k3snet enforces them only with networkPolicy set to true (without a configuration file, --network-policy), which needs the rights in docs/install.md",
+		"k3snet enforces them only with networkPolicy set to true (without a configuration file, --network-policy), " +
+			"which needs the rights in docs/install.md",
 	}}, err
 }
 

@@ -158,7 +158,8 @@ func checkEgress(_ context.Context, f *facts) (findings []Finding, _ error) {
 	switch {
 	case f.usesService() && f.serviceUnrouted():
 		return append(findings, Finding{
-			fmt.Sprintf("this node has no default route in %s, so the daemon cannot reach the API's Service %s", inet.FamilyOf(f.service.Addr()), f.service),
+			fmt.Sprintf("this node has no default route in %s, so the daemon cannot reach the API's Service %s",
+				inet.FamilyOf(f.service.Addr()), f.service),
 			"add one, which may lead nowhere in a cluster that is meant to be closed; or set the chart's kubeAPIURL",
 		}), nil
 	case routed:

@@ -63,7 +63,9 @@ func checkSkipped(_ context.Context, f *facts) (findings []Finding, _ error) {
 			findings = append(findings, f.about(p.Name, Finding{cause, "start k3snet on that node, or wait for it to start"}))
 		case p.Advice == plan.IsolationAdvice: // the condition Uplink says it
 		case p.State == status.PeerSkipped && p.Duplicate != f.status.Node.Name && !p.Disagrees:
-			findings = append(findings, f.about(p.Name, Finding{cause, "correct that node's podCIDRs, addresses or annotations; if its machine is gone, delete the Node"}))
+			findings = append(findings, f.about(p.Name, Finding{
+				cause, "correct that node's podCIDRs, addresses or annotations; if its machine is gone, delete the Node",
+			}))
 		}
 	}
 	return findings, f.unplanned()

@@ -93,7 +93,8 @@ func checkProxy(ctx context.Context, f *facts) ([]Finding, error) {
 		return []Finding{{"kube-proxy runs, but says that it cannot keep its rules up to date", "read its log; under k3s that is k3s's own"}}, nil
 	}
 	return []Finding{{
-		fmt.Sprintf("kube-proxy has stopped: its rules are here, but nothing listens on its ports %d and %d, so no change to a Service takes effect",
+		fmt.Sprintf("kube-proxy has stopped: its rules are here, but nothing listens on its ports %d and %d, "+
+			"so no change to a Service takes effect",
 			proxyHealthPort, proxyMetricsPort),
 		"start it again, or under k3s restart k3s; if something has replaced it, remove its rules with kube-proxy --cleanup",
 	}}, nil

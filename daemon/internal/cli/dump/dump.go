@@ -146,7 +146,9 @@ func (r *reader) routes() (errs error) {
 }
 
 func (r *reader) sysctls() error {
-	names := []string{"bridge/bridge-nf-call-iptables", "bridge/bridge-nf-call-ip6tables", "netfilter/nf_conntrack_count", "netfilter/nf_conntrack_max"}
+	names := []string{
+		"bridge/bridge-nf-call-iptables", "bridge/bridge-nf-call-ip6tables", "netfilter/nf_conntrack_count", "netfilter/nf_conntrack_max",
+	}
 	links := []string{"all", "default"}
 	for _, l := range r.links {
 		if l.Master == 0 {
@@ -154,7 +156,8 @@ func (r *reader) sysctls() error {
 		}
 	}
 	for _, l := range links {
-		names = append(names, sysctl.IPv4(l, "forwarding"), sysctl.IPv4(l, "rp_filter"), sysctl.IPv6(l, "forwarding"), sysctl.IPv6(l, "accept_ra"))
+		names = append(names, sysctl.IPv4(l, "forwarding"), sysctl.IPv4(l, "rp_filter"),
+			sysctl.IPv6(l, "forwarding"), sysctl.IPv6(l, "accept_ra"))
 	}
 	for _, name := range names {
 		value, err := sysctl.Get(name)

@@ -58,7 +58,8 @@ func (r *reader) set(conn *nft.Conn, table nft.TableID, name string) error {
 	set, _, err := conn.ReadSet(table, name)
 	r.line("table %s set %s, %d elements", table, name, len(set.Elements))
 	for _, e := range set.Elements[:min(maxElements, len(set.Elements))] {
-		r.line("   %s", fields("key", []byte(e.Key), "to", []byte(e.Last), "value", []byte(e.Value), "chain", e.Verdict.Chain, "comment", e.Comment))
+		r.line("   %s", fields("key", []byte(e.Key), "to", []byte(e.Last), "value", []byte(e.Value),
+			"chain", e.Verdict.Chain, "comment", e.Comment))
 	}
 	return err
 }

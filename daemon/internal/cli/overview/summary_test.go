@@ -67,8 +67,9 @@ func TestSummaryNamesEachCauseOnce(t *testing.T) {
 			n[2].Status.Faults = []brief.Condition{{Name: "New", Message: "node n3 drops 10.42.3.0/24, and fd00:3::/64."}}
 			n[2].Status.Ready = false
 		}), "faulty ok not-ready", []string{"n1, n3: New: node n1 drops 10.42.1.0/24, and fd00:1::/64."}},
-		"a host install among pods":   {edited(healthy(2), func(n []Node) { n[1] = Node{Name: "n2", State: NoPod} }), "ok no-pod", nil},
-		"nothing to ask":              {[]Node{{Name: "n1", State: Flannel}}, "flannel", []string{"no node has a pod of k3snet, so none could be asked"}},
+		"a host install among pods": {edited(healthy(2), func(n []Node) { n[1] = Node{Name: "n2", State: NoPod} }), "ok no-pod", nil},
+		"nothing to ask": {[]Node{{Name: "n1", State: Flannel}}, "flannel",
+			[]string{"no node has a pod of k3snet, so none could be asked"}},
 		"a kubelet that is not ready": {edited(healthy(2), func(n []Node) { n[0].NotReady = "no CNI" }), "faulty ok", []string{"n1: no CNI"}},
 	} {
 		report := Summarise(c.nodes, nil)
@@ -98,7 +99,8 @@ func TestNodesCannotSteerTheTerminal(t *testing.T) {
 	nodes[0].Status.Version = "v\x1b[2J"
 	nodes[0].Status.Faults = []brief.Condition{{Name: "A\tB", Message: "\x1b]0;x\a\nNo problems.", Advice: "\r\x1b[A"}}
 	var out strings.Builder
-	if err := Summarise(nodes, nil).Print(&out); err != nil || strings.ContainsAny(out.String(), "\x1b\a\r") || strings.Contains(out.String(), "\nNo") {
+	err := Summarise(nodes, nil).Print(&out)
+	if err != nil || strings.ContainsAny(out.String(), "\x1b\a\r") || strings.Contains(out.String(), "\nNo") {
 		t.Errorf("got %q, %v", &out, err)
 	}
 }

@@ -123,7 +123,8 @@ func (s Scope) ask(ctx context.Context, c *remote.Cluster, object kube.NodeObjec
 	case errors.Is(err, remote.ErrNotRunning):
 		n.State, n.Note = Stopped, err.Error()
 	case errors.Is(err, remote.ErrMayNotExec):
-		n.State, n.Note = Forbidden, remote.ErrMayNotExec.Error()+map[bool]string{true: "; the pod is ready", false: "; the pod is not ready"}[pod.Ready()]
+		readiness := map[bool]string{true: "ready", false: "not ready"}[pod.Ready()]
+		n.State, n.Note = Forbidden, remote.ErrMayNotExec.Error()+"; the pod is "+readiness
 	default:
 		n.State, n.Note = Silent, "the daemon could not be asked: "+err.Error()
 	}

@@ -54,7 +54,8 @@ func (s *standIn) start(t testing.TB) *remote.Cluster {
 			s.answered.Add(int64(len(stdout)))
 			end := `{"status": "Success"}`
 			if code != 0 {
-				end = fmt.Sprintf(`{"status": "Failure", "reason": "NonZeroExitCode", "details": {"causes": [{"reason": "ExitCode", "message": "%d"}]}}`, code)
+				end = fmt.Sprintf(`{"status": "Failure", "reason": "NonZeroExitCode",
+					"details": {"causes": [{"reason": "ExitCode", "message": "%d"}]}}`, code)
 			}
 			_ = websocket.Message.Send(conn, []byte("\x01"+stdout))
 			_ = websocket.Message.Send(conn, []byte("\x03"+end))
@@ -77,7 +78,8 @@ func fullStatus(peers int) string {
 	for i := range peers - 1 {
 		list = append(list, fmt.Sprintf(`{"name": "p%d", "state": "ok", "routes": [{"podCIDR": "10.42.0.0/24", "path": "vxlan"}]}`, i))
 	}
-	return `{"version": "old", "ready": true, "conditions": [{"name": "Routes", "ok": true}], "pods": [{}, {}], "peers": [` + strings.Join(list, ",") + `]}`
+	return `{"version": "old", "ready": true, "conditions": [{"name": "Routes", "ok": true}], "pods": [{}, {}],
+		"peers": [` + strings.Join(list, ",") + `]}`
 }
 
 func TestSurveySaysWhatItCanOfEachNode(t *testing.T) {
@@ -107,7 +109,8 @@ func TestSurveySaysWhatItCanOfEachNode(t *testing.T) {
 	_ = report.Print(&out)
 	text := strings.Join(strings.Fields(out.String()), " ")
 	for _, want := range []string{
-		"released ok 2/3 vxlan 2 old", "mute silent", "host no-pod", "as under a host install", "flannels flannel", "windows no-pod", "bare missing",
+		"released ok 2/3 vxlan 2 old", "mute silent", "host no-pod", "as under a host install", "flannels flannel",
+		"windows no-pod", "bare missing",
 		"off: the Node is NotReady: Kubelet stopped fix", "crashing: k3snet's pod is not running: Init:CrashLoopBackOff: a wrong key fix",
 	} {
 		if !strings.Contains(text, want) {
