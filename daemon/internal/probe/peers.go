@@ -68,7 +68,7 @@ func explainFault(n *plan.Network, h plan.Hop, v Verdict) (reason, advice string
 		return fmt.Sprintf("its address %s does not answer", h.Endpoint), "Check that the node is up and that ICMP echo between nodes is allowed"
 	case h.Path == plan.External:
 		return fmt.Sprintf("the node answers, but the network has no route for %s via %s", h.CIDR, h.Endpoint),
-			"Add the routes that `k3snet-daemon routes` prints"
+			"Add the routes that `kubectl k3snet routes` or `k3snet-daemon routes` prints"
 	case h.Path == plan.Direct:
 		return fmt.Sprintf("the node answers, but packets for %s are dropped on the way", h.CIDR),
 			"Let the underlay carry pod addresses (in a cloud, turn the source check off), or use backend vxlan or auto"
