@@ -5,6 +5,16 @@
 // last second, and conntrack is told afterwards what it has missed. bpf/fastpath.c
 // has the programs; this package loads them and tells them which devices and
 // peers to serve. Nothing is read or allocated before Open.
+//
+// A busy connection gets a lease, and each of its directions a permit for a second.
+// A permit holds on one device only, so a pod that copies another's addresses cannot
+// use it. It covers no packet larger than one that got through, which leaves every
+// MTU to the kernel. All end when a pod goes, a peer, a tunnel or a neighbour's MAC
+// changes, or a router says that a packet was too big.
+//
+// The compiled programs are committed, so a build needs no clang. After a change to the C,
+// run scripts/tools.sh bpf and go generate. It is under the GPL as well as BSD's licence,
+// because the kernel lets no other program read its memory.
 package fastpath
 
 import (
