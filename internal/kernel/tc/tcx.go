@@ -78,11 +78,11 @@ func AttachTCX(index int, ingress, egress Program) error {
 	return nil
 }
 
-// TCX stands for the programs with these IDs.
-type TCX []uint32
+// ProgramIDs stands for the tcx programs that have them.
+type ProgramIDs []uint32
 
 // RunLast reports whether one of ours is the last on both of a device's hooks.
-func (ours TCX) RunLast(index int) bool {
+func (ours ProgramIDs) RunLast(index int) bool {
 	isLast := func(hook uint32) bool {
 		ids, _, _ := listTCX(index, hook)
 		return len(ids) > 0 && slices.Contains(ours, ids[len(ids)-1])
@@ -91,7 +91,7 @@ func (ours TCX) RunLast(index int) bool {
 }
 
 // Remove takes our programs off a device.
-func (ours TCX) Remove(index int) error {
+func (ours ProgramIDs) Remove(index int) error {
 	for _, hook := range []uint32{unix.BPF_TCX_INGRESS, unix.BPF_TCX_EGRESS} {
 		if err := ours.remove(index, hook); err != nil && !IsGone(err) {
 			return fmt.Errorf("removing a tcx program: %w", err)
@@ -101,7 +101,7 @@ func (ours TCX) Remove(index int) error {
 }
 
 // remove names a program by its place. The revision has the kernel refuse that if another has taken it.
-func (ours TCX) remove(index int, hook uint32) error {
+func (ours ProgramIDs) remove(index int, hook uint32) error {
 	for range maxTCX {
 		ids, revision, err := listTCX(index, hook)
 		at := slices.IndexFunc(ids, func(id uint32) bool { return slices.Contains(ours, id) })

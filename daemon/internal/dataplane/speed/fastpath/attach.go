@@ -92,12 +92,12 @@ func (f *FastPath) detachAtClose() error {
 const recordPath = layout.RunDir + "/fast-path-tcx.json"
 
 type record struct {
-	Programs tc.TCX `json:"programs"`
-	Devices  []int  `json:"devices"`
+	Programs tc.ProgramIDs `json:"programs"`
+	Devices  []int         `json:"devices"`
 }
 
 // idsOf returns nil on a kernel without tcx.
-func idsOf(programs *ebpf.Collection) (ids tc.TCX, _ error) {
+func idsOf(programs *ebpf.Collection) (ids tc.ProgramIDs, _ error) {
 	if !tc.HasTCX() {
 		return nil, nil
 	}

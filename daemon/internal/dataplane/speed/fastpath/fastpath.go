@@ -86,7 +86,7 @@ type Counters struct {
 // FastPath is the loaded programs. Sweep, EndPermits, Check and Counters may be called at any time.
 type FastPath struct {
 	programs *ebpf.Collection
-	tcx      tc.TCX // nil if the kernel has none
+	tcx      tc.ProgramIDs // nil if the kernel has none
 	vteps    peerMap[vtepKey, vtep]
 	direct   peerMap[prefixKey, uint8]
 	seen     map[int]time.Time // when each port was first listed
