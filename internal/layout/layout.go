@@ -41,8 +41,16 @@ var NATMarks = [2]uint32{0x1000, 0x400}
 // PolicyLogGroup is the NFLOG group of the packets that network policy drops.
 const PolicyLogGroup = 107
 
+// The daemon's probes of forwarding are sent from ProbeLink and ProbePort. No pod can give a packet ProbeMark.
+const (
+	ProbeLink = "k3snet-probe"
+	ProbePort = 61107
+	ProbeMark = 107
+)
+
 // The nftables tables.
 const (
+	ProbeTable    = "k3snet-probe"
 	DaemonTable   = "k3snet"
 	HostPortTable = "k3snet-hostports"
 	// MasqueradeTable serves the networks that set ipMasq.

@@ -3,6 +3,7 @@
 package parts
 
 import (
+	"k3snet.io/k3snet/daemon/internal/canary"
 	"k3snet.io/k3snet/daemon/internal/cluster/membership"
 	"k3snet.io/k3snet/daemon/internal/dataplane/bgp"
 	"k3snet.io/k3snet/daemon/internal/dataplane/firewall"
@@ -45,6 +46,7 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 	routes.RulesBehind, fw.Chains.Next = fw.Chains.Behind, routes
 	bridge := node.NewBridge(cfg.Bridge, cfg.CNI.ConfDir)
 	prober, rules := probe.New(), &host.Policy{Conn: s.Conn}
+	forwarding := &canary.Part{Rig: &canary.Rig{}, Masquerade: cfg.Masquerade}
 	enforcer := policy.New(cfg, s.Client)
 	withPolicy := func(e loop.Entry) loop.Entry { return loop.Feature(cfg.NetworkPolicy, status.NetworkPolicy, e) }
 	takeover := &handover.Part{Config: cfg, Unproven: prober.Unproven, Parts: func() []loop.Entry { return list }}
@@ -85,6 +87,8 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 		loop.Feature(cfg.BigTCP, status.BigTCP, loop.Entry{Part: &speed.BigTCP{}, On: loop.Host, Beside: true}),
 
 		// What is told.
+		{Part: forwarding.Rig, On: loop.Host | loop.Rules, Step: prepare, Beside: true},
+		{Part: forwarding, On: loop.Poll, Always: true, Beside: true},
 		{Part: rules, On: loop.Host},
 		{Part: &probe.Part{Prober: prober, Refused: routes.Refused, Explain: rules.Explain}, On: loop.Poll},
 		{Part: &membership.Publisher{Config: cfg, Client: s.Client}, Step: plan.Publish, Always: true, Beside: true, Stays: true},

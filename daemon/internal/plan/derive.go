@@ -10,6 +10,7 @@ import (
 
 	"k3snet.io/k3snet/internal/flannel"
 	"k3snet.io/k3snet/internal/inet"
+	"k3snet.io/k3snet/internal/layout"
 )
 
 // Nodes of different versions must derive the same values: change nothing here.
@@ -92,5 +93,5 @@ func IsStandIn(a netip.Addr) bool { return standIns.Contains(a) }
 
 // CarriesPods tells, by name and alias, the links that can never be the uplink.
 func CarriesPods(bridge, name, alias string) bool {
-	return name == bridge || IsTunnel(name) || IsTunnel(alias) || flannel.IsDevice(name)
+	return name == bridge || name == layout.ProbeLink || IsTunnel(name) || IsTunnel(alias) || flannel.IsDevice(name)
 }

@@ -54,6 +54,12 @@ func Towards(conn *rtnl.Conn, a netip.Addr) *Link {
 	return &Link{Name: link.Name, Index: link.Index}
 }
 
+// Length returns how many rules a chain has.
+func (t *Table) Length(chain string) int {
+	rules, _ := t.rules(chain)
+	return len(rules)
+}
+
 // Without returns t as it would be if a chain were empty.
 func (t *Table) Without(chain string) *Table {
 	other := *t

@@ -32,7 +32,7 @@ func (n *Node) WaitNoFastPath() {
 	n.Lab.T.Helper()
 	n.Lab.Eventually(n.Name+" has nothing of the fast path", func() error {
 		for line := range strings.Lines(n.Run("tc", "qdisc")) {
-			if !strings.Contains(line, "clsact") {
+			if !strings.Contains(line, "clsact") || strings.Contains(line, "k3snet-probe") {
 				continue
 			}
 			dev := strings.Fields(line)[4]

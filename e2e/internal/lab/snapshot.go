@@ -60,7 +60,7 @@ func (n *Node) Snapshot() Snapshot {
 }
 
 var (
-	learned  = regexp.MustCompile(`^add k3snet-refused|fe80::|ff00::/8|^(local|broadcast|anycast) .* table local|^qdisc (noqueue|fq_codel|pfifo_fast|fq|mq) 0:`)
+	learned  = regexp.MustCompile(`^add k3snet-refused|fe80::|ff00::/8|^(local|broadcast|anycast) .* table local|^qdisc (noqueue|fq_codel|pfifo_fast|fq|mq) 0:|^qdisc .* k3snet-probe `)
 	volatile = regexp.MustCompile(`^\d+: +|\\? +valid_lft.*| (linkdown|tentative|pref medium)| (expires|refcnt|initval) \S+|\[\d+:\d+\]`)
 	history  = regexp.MustCompile(`/k3snet/\.?(warned|proven)\.json`)
 	handle   = regexp.MustCompile(`^(qdisc \S+) 8[0-9a-f]{3}:`)

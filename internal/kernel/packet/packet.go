@@ -34,6 +34,11 @@ func Open() (*Socket, error) {
 	return s, nil
 }
 
+// Mark gives all that the socket sends a packet mark. It needs NET_ADMIN.
+func (s *Socket) Mark(mark int) error {
+	return unix.SetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_MARK, mark)
+}
+
 // Close ends a Receive too.
 func (s *Socket) Close() { _ = s.file.Close() }
 

@@ -108,3 +108,15 @@ func (c *Conn) discardAfter(failure error) error {
 		}
 	}
 }
+
+// Item removes with a socket of its own, since it may do so on any goroutine.
+func Item(name string, remove func(*Conn) error) kernel.Item {
+	return kernel.Item{Name: name, Remove: func() error {
+		conn, err := Dial()
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+		return remove(conn)
+	}}
+}

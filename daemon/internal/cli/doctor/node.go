@@ -41,6 +41,7 @@ func checkDaemon(_ context.Context, f *facts) ([]Finding, error) {
 // ownChecks are the conditions on which another check says more.
 var ownChecks = []string{
 	status.Credentials, status.BridgeNetfilter, status.ConflistInForce, status.PolicyRouting, status.Peers, status.PeerProbes,
+	status.PodTraffic,
 }
 
 func checkConditions(_ context.Context, f *facts) (findings []Finding, err error) {

@@ -206,25 +206,13 @@ func (r *Routes) Owned(context.Context) (items []kernel.Item, err error) {
 	defer conn.Close()
 	routes, routesErr := conn.RoutesOf(layout.RouteProtocol)
 	for _, rt := range routes {
-		items = append(items, item(rt.String(), func(c *rtnl.Conn) error { return rtnl.DeleteAll(c, []rtnl.Route{rt}) }))
+		items = append(items, rtnl.Item(rt.String(), func(c *rtnl.Conn) error { return rtnl.DeleteAll(c, []rtnl.Route{rt}) }))
 	}
 	standIns, err := findStandIns(conn)
 	for _, a := range standIns {
-		items = append(items, item("address "+a.Prefix.Addr().String(), func(c *rtnl.Conn) error { return c.DeleteAddress(a) }))
+		items = append(items, rtnl.Item("address "+a.Prefix.Addr().String(), func(c *rtnl.Conn) error { return c.DeleteAddress(a) }))
 	}
 	return items, errors.Join(routesErr, err)
-}
-
-// item removes with a socket of its own, since it may do so on any goroutine.
-func item(name string, remove func(*rtnl.Conn) error) kernel.Item {
-	return kernel.Item{Name: name, Remove: func() error {
-		conn, err := rtnl.Dial()
-		if err != nil {
-			return err
-		}
-		defer conn.Close()
-		return remove(conn)
-	}}
 }
 
 // Measure counts the work on the tables that grow with the cluster.

@@ -204,7 +204,7 @@ func (*Tunnels) Owned(context.Context) ([]kernel.Item, error) {
 	ours, _, err := FindTunnels(conn)
 	items := []kernel.Item{{Remove: removeStaleSockets}}
 	for _, l := range ours {
-		items = append(items, item("link "+l.Name, func(c *rtnl.Conn) error { return c.DeleteLink(l) }))
+		items = append(items, rtnl.Item("link "+l.Name, func(c *rtnl.Conn) error { return c.DeleteLink(l) }))
 	}
 	return items, err
 }

@@ -107,7 +107,10 @@ func ends(d spec.Direction, f inet.Family) (own, peer nft.Field) {
 
 func (s Shape) verdicts() nft.Table {
 	forward := nft.Chain{Name: "forward", Base: nft.Base{Type: nft.Filter, Hook: nft.Forward, Priority: verdictPriority}}
-	forward.Rules = []nft.Rule{rule(nft.IsEstablished(), accept)}
+	// The daemon's own probes have an address that no pod has, and are about the host's rules.
+	isProbe := slices.Concat(nft.Meta(expr.MetaKeyMARK, 4).Is(nft.Word(layout.ProbeMark)...),
+		nft.Protocol.Is(unix.IPPROTO_TCP), nft.Transport(0, 2).Is(nft.Port(layout.ProbePort)...))
+	forward.Rules = []nft.Rule{rule(nft.IsEstablished(), accept), rule(isProbe, accept)}
 	input := nft.Chain{Name: "input", Base: nft.Base{Type: nft.Filter, Hook: nft.Input, Priority: verdictPriority}}
 	input.Rules = []nft.Rule{rule(nft.InLink.IsNot(nft.LinkName(s.Bridge)...), accept), rule(nft.IsEstablished(), accept)}
 	if inet.First(s.PodCIDRs, inet.IPv6).IsValid() {
