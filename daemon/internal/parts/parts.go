@@ -17,6 +17,7 @@ import (
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/policy"
 	"k3snet.io/k3snet/daemon/internal/probe"
+	"k3snet.io/k3snet/daemon/internal/rollout"
 	"k3snet.io/k3snet/daemon/internal/serve"
 	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/daemon/internal/takeover/handover"
@@ -46,6 +47,7 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 	routes.RulesBehind, fw.Chains.Next = fw.Chains.Behind, routes
 	bridge := node.NewBridge(cfg.Bridge, cfg.CNI.ConfDir)
 	prober, rules := probe.New(), &host.Policy{Conn: s.Conn}
+	peers := &probe.Part{Prober: prober, Refused: routes.Refused, Explain: rules.Explain}
 	forwarding := &canary.Part{Rig: &canary.Rig{}, Masquerade: cfg.Masquerade}
 	enforcer := policy.New(cfg, s.Client)
 	withPolicy := func(e loop.Entry) loop.Entry { return loop.Feature(cfg.NetworkPolicy, status.NetworkPolicy, e) }
@@ -66,6 +68,7 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 
 		// What is written.
 		{Part: tunnels, On: loop.Routes, Step: prepare},
+		{Part: &routing.Handshakes{}},
 		{Part: &fw.Monitor, On: loop.Poll},
 		{Part: &fw.Table, On: loop.Rules, Step: prepare},
 		{Part: &fw.Chains, On: loop.Rules, Step: prepare, Beside: true},
@@ -90,7 +93,8 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 		{Part: forwarding.Rig, On: loop.Host | loop.Rules, Step: prepare, Beside: true},
 		{Part: forwarding, On: loop.Poll, Always: true, Beside: true},
 		{Part: rules, On: loop.Host},
-		{Part: &probe.Part{Prober: prober, Refused: routes.Refused, Explain: rules.Explain}, On: loop.Poll},
+		{Part: peers, On: loop.Poll},
+		{Part: &rollout.Part{Config: cfg, Peers: peers, Forwarding: forwarding}, On: loop.Poll, Always: true, Beside: true},
 		{Part: &membership.Publisher{Config: cfg, Client: s.Client}, Step: plan.Publish, Always: true, Beside: true, Stays: true},
 		{Part: &multicast.Members{On: cfg.Multicast, Client: s.Client}, Beside: true},
 		loop.Feature(cfg.BGP.ASN != 0, status.BGP, loop.Entry{Part: &bgp.Speaker{Config: cfg.BGP}, Always: true}),

@@ -56,6 +56,11 @@ func (p *Peer) identities(yield func(identity) bool) {
 			}
 		}
 	}
+	for _, h := range p.Trials {
+		if !yield(h.onTunnel()) {
+			return
+		}
+	}
 }
 
 func (p *Peer) prefixes(yield func(netip.Prefix) bool) {

@@ -38,6 +38,10 @@ type Facts struct {
 	WireGuardKey WireGuardKey
 	// Proven holds the podCIDRs whose direct path the probes vouch for.
 	Proven map[netip.Prefix]bool
+	// Shaken holds the WireGuard keys with which a handshake has succeeded.
+	Shaken map[string]bool
+	// OnTrial is set until the daemon's settings and version are known not to cut the node off.
+	OnTrial bool
 
 	Ownership Ownership
 	Progress  Progress

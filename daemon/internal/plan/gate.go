@@ -23,7 +23,7 @@ type Gate struct {
 	Published, Served bool
 	// Started is set once there is nothing for a rollout or for systemd to wait for.
 	Started bool
-	// Obstacles keep the node's pods from working.
+	// Obstacles keep the node's pods from working, or a rollout from going on.
 	Obstacles []string
 }
 
@@ -49,6 +49,9 @@ func decide(f Facts, p *Plan) Gate {
 		g.Published = g.Published || g.Publish && stands(Publish)
 		g.Open = holdsRange && (g.Served || stands(Prepare) && g.Published && stands(Publish))
 		g.Served = g.Served || g.Open && stands(Open)
+	}
+	if f.OnTrial && g.Served && len(g.Obstacles) == 0 {
+		g.Obstacles = []string{"starting: checking that the node reaches its peers as it did with its earlier settings and version"}
 	}
 	g.Started = g.Served || owner == Flannels || owner == HandedBack
 	g.Settings = decideSettings(f, p, g.Open)

@@ -158,7 +158,7 @@ type holder struct {
 // judgeIdentities drops the hops that would take over another's tunnel entry, and
 // notes a shared address, which may be a mistake of either node.
 func judgeIdentities(peer *Peer, holders map[identity]holder) {
-	peer.Hops = slices.DeleteFunc(peer.Hops, func(h Hop) bool {
+	usurps := func(h Hop) bool {
 		id := h.onTunnel()
 		if id == 0 {
 			return false
@@ -172,7 +172,8 @@ func judgeIdentities(peer *Peer, holders map[identity]holder) {
 			peer.Problem = fmt.Errorf("it has the tunnel MAC or WireGuard key of node %s", first.peer.Node.Name)
 		}
 		return first.endpoint != h.Endpoint
-	})
+	}
+	peer.Hops, peer.Trials = slices.DeleteFunc(peer.Hops, usurps), slices.DeleteFunc(peer.Trials, usurps)
 	for _, h := range peer.Hops {
 		id := h.onUnderlay()
 		if id == 0 {

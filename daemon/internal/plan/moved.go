@@ -13,7 +13,7 @@ const maxMoved = 64
 
 // unmoved returns the Nodes that are planned from another viewpoint as they are from
 // the table's. It fails unless the two differ only in a few routes to Nodes, as they do
-// at each join on a host with a route for each peer.
+// at each join on a host with a route for each peer, and in handshakes.
 func (t *peerTable) unmoved(from viewpoint) (_ []*Node, ok bool) {
 	if t.from.uplink == nil || !reflect.DeepEqual(t.from.withoutWays(), from.withoutWays()) {
 		return nil, false
@@ -35,7 +35,8 @@ func (t *peerTable) unmoved(from viewpoint) (_ []*Node, ok bool) {
 	holds := func(a netip.Addr) bool { return inet.Contains(moved, a) }
 	return slices.DeleteFunc(slices.Clone(t.nodes), func(n *Node) bool {
 		byAddress := n.Offer != nil && (slices.ContainsFunc(n.Offer.Local[:], holds) || slices.ContainsFunc(n.Offer.Public[:], holds))
-		return byAddress || slices.ContainsFunc(n.Ranges(), overlaps)
+		byKey := n.Offer != nil && t.from.shaken[n.Offer.WireGuardKey] != from.shaken[n.Offer.WireGuardKey]
+		return byAddress || byKey || slices.ContainsFunc(n.Ranges(), overlaps)
 	}), true
 }
 
@@ -64,10 +65,10 @@ func (u *Uplink) eachWay(yield func(way)) {
 	}
 }
 
-// withoutWays leaves out all that eachWay yields.
+// withoutWays leaves out all that eachWay yields, and the handshakes.
 func (v viewpoint) withoutWays() viewpoint {
 	u := *v.uplink
 	u.OnLink, u.routed, u.vital, u.unrouted, u.egress = nil, nil, nil, nil, nil
-	v.uplink = &u
+	v.uplink, v.shaken = &u, nil
 	return v
 }

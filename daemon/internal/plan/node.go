@@ -67,6 +67,8 @@ const (
 	External Path = "external"
 	// Probed is Direct, for as long as probes show that it works.
 	Probed Path = "probed"
+	// Proving says that the node stays on VXLAN until WireGuard's handshake has succeeded.
+	Proving Path = "proving"
 )
 
 // Untunnelled reports whether pod addresses travel over the underlay as they are.

@@ -18,6 +18,8 @@ type Peer struct {
 	Addresses []netip.Addr
 	// Hops has one entry for each podCIDR that can be reached.
 	Hops []Hop
+	// Trials are WireGuard hops that are set up, and take the place of those in Hops after a handshake.
+	Trials []Hop
 	// Problem says why some or all of its pods cannot be.
 	Problem error
 	// Waiting is set if the node has no podCIDR or no daemon yet.
@@ -113,8 +115,22 @@ func (v *viewpoint) draftHops(peer *Peer) {
 				peer.Note = "on VXLAN: " + err.Error()
 			}
 		}
+		if meanwhile, ok := v.untilHandshake(peer, h, &offer); ok {
+			peer.Trials, h, peer.Note = append(peer.Trials, h), meanwhile, "on VXLAN until a WireGuard handshake succeeds"
+		}
 		peer.Hops = append(peer.Hops, h)
 	}
+}
+
+// untilHandshake returns the hop that serves until h has carried a handshake. Both ends
+// see that, so they move together. A peer that does not wait for it is followed at once.
+func (v *viewpoint) untilHandshake(peer *Peer, h Hop, offer *Offer) (_ Hop, ok bool) {
+	if h.Path != WireGuard || v.shaken[h.Key] || !v.offer.Accepts(Proving) || !offer.Accepts(Proving) {
+		return h, false
+	}
+	meanwhile, err := v.hop(VXLAN, offer, h.CIDR)
+	meanwhile.amongPods = inet.Contains(v.cfg.ClusterCIDRs, meanwhile.Endpoint)
+	return meanwhile, err == nil && v.checkEndpoint(peer, meanwhile) == nil
 }
 
 // offerOf completes what a node has published with what it cannot say.

@@ -3,6 +3,7 @@
 package plan
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -17,6 +18,8 @@ type Plan struct {
 	// Name is empty until it is known. Self is nil while no Node has it.
 	Name string
 	Self *Node
+	// First is Self as this daemon found it, with what an earlier one had published.
+	First *Node
 	// Network is what the parts write. It is nil unless the node is ours. While no
 	// new one can be made the last one stands, and so repair goes on.
 	Network *Network
@@ -73,6 +76,7 @@ func (pl *Planner) Make(f Facts) *Plan {
 		Name: f.Name, Self: FindNode(f.Nodes, f.Name), Ownership: f.Ownership, Progress: f.Progress, terms: f.Last.terms,
 		CutOff: !f.Synced && f.ListFailed, ClusterCIDRs: f.Config.ClusterCIDRs,
 	}
+	p.First = cmp.Or(f.Last.First, p.Self)
 	if f.Files != nil {
 		p.Files = *f.Files
 	}

@@ -29,13 +29,15 @@ type viewpoint struct {
 	offer  Offer
 	// vxlanNames are by underlay family.
 	vxlanNames [2]string
+	// shaken is Facts.Shaken.
+	shaken map[string]bool
 }
 
 func (v *viewpoint) has(f inet.Family) bool { return inet.First(v.podCIDRs, f).IsValid() }
 
 // viewpoint returns one that serves to judge claims even beside an error.
 func (pl *Planner) viewpoint(f Facts, self *Node, podCIDRs []netip.Prefix) (viewpoint, error) {
-	v := viewpoint{cfg: f.Config, name: self.Name, apiServer: f.APIServer, podCIDRs: podCIDRs, uplink: &Uplink{}}
+	v := viewpoint{cfg: f.Config, name: self.Name, apiServer: f.APIServer, podCIDRs: podCIDRs, uplink: &Uplink{}, shaken: f.Shaken}
 	for _, family := range inet.Families {
 		v.vxlanNames[family] = VXLANName(family, f.Config.VXLAN.VNI)
 	}
@@ -164,7 +166,7 @@ func paths(cfg *config.Config) (accepted []Path, backendType string) {
 		return []Path{VXLAN, Direct, External, Probed}, "vxlan"
 	case config.BackendWireGuard:
 		if cfg.WireGuard.Encryption == config.EncryptionPreferred {
-			return []Path{WireGuard, VXLAN, Direct, External}, "wireguard"
+			return []Path{WireGuard, VXLAN, Direct, External, Proving}, "wireguard"
 		}
 		return []Path{WireGuard}, "wireguard"
 	}

@@ -33,6 +33,21 @@ type Part struct {
 	last        *plan.Network
 	// flawed names the peers that the plan has a problem with.
 	flawed map[string]bool
+	// failing names, in order, those with a fault of any kind.
+	failing atomic.Pointer[[]string]
+}
+
+// Failing returns the sorted names of the peers that are known to fail, and of those among before that are not known to work.
+func (p *Part) Failing(n *plan.Network, before []string) []string {
+	names := slices.DeleteFunc(slices.Clone(before), func(name string) bool {
+		peer := n.Peer(name)
+		return peer == nil || p.Prober.Describe(n, peer, p.Refused()).State == string(OK)
+	})
+	if now := p.failing.Load(); now != nil {
+		names = append(names, *now...)
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
 }
 
 // Watch runs the prober.
@@ -77,9 +92,11 @@ func (p *Part) Apply(_ context.Context, pl *plan.Plan, audit bool) (o loop.Outco
 		}
 	}
 	slices.Sort(names)
+	names = slices.Compact(names)
+	p.failing.Store(&names)
 
 	var skipped, silent summary
-	for _, name := range slices.Compact(names) {
+	for _, name := range names {
 		planned := n.Peer(name)
 		if planned == nil {
 			continue // it has left since the last round of probes
@@ -136,10 +153,6 @@ func (s *summary) add(name, reason, advice string) {
 	}
 }
 
-// quietAbove is the size of cluster from which a few bad peers are not worth an
-// Event from every other node.
-const quietAbove = 20
-
 func (s *summary) check(name string, peers int) loop.Check {
 	if s.count == 0 {
 		return loop.Check{Name: name}
@@ -151,7 +164,7 @@ func (s *summary) check(name string, peers int) loop.Check {
 	if s.count == peers && peers > 1 {
 		text = "all peers fail, so the cause is likely on this node: " + text
 	}
-	return loop.Check{Name: name, Err: errors.New(text), Advice: s.advice, Quiet: peers > quietAbove && 2*s.count < peers}
+	return loop.Check{Name: name, Err: errors.New(text), Advice: s.advice, Quiet: status.FewOfMany(s.count, peers)}
 }
 
 // Describe lists all peers.

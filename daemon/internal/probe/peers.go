@@ -34,7 +34,7 @@ func (p *Prober) Describe(n *plan.Network, peer *plan.Peer, refused map[netip.Pr
 		case faulty:
 		case v.Fault():
 			faulty, out.State = true, string(v.State)
-			out.Reason, out.Advice = explainFault(n, h, v)
+			out.Reason, out.Advice = ExplainFault(n, h, v)
 		case v.State != OK:
 			out.State, out.Reason = string(Unknown), cmp.Or(unmeasured[v.State], out.Reason)
 		}
@@ -59,7 +59,8 @@ var unmeasured = map[State]string{
 	Silent: "no node has answered a probe, which may be only a firewall's doing",
 }
 
-func explainFault(n *plan.Network, h plan.Hop, v Verdict) (reason, advice string) {
+// ExplainFault puts a verdict on a hop in words.
+func ExplainFault(n *plan.Network, h plan.Hop, v Verdict) (reason, advice string) {
 	switch {
 	case v.State == MTU:
 		return fmt.Sprintf("packets over %d bytes are lost on the way to %s, and pods send %d", v.MTU, h.CIDR, h.MTU),
@@ -99,7 +100,7 @@ func (p *Prober) unproven(n *plan.Network, f inet.Family) (why string) {
 		case OK, MTU, Deaf:
 			return ""
 		case Blocked:
-			reason, _ := explainFault(n, peer.Hops[i], v)
+			reason, _ := ExplainFault(n, peer.Hops[i], v)
 			why = fmt.Sprintf("no peer answers over %s; node %s: %s", f, peer.Node.Name, reason)
 		case Unknown:
 			why = cmp.Or(why, fmt.Sprintf("waiting for a peer to answer over %s", f))

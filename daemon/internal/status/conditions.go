@@ -91,6 +91,12 @@ type Condition struct {
 	Quiet bool `json:"-"`
 }
 
+// FewOfMany reports whether so many failing peers are not worth an Event from every other node.
+func FewOfMany(failing, peers int) bool {
+	const quietAbove = 20
+	return peers > quietAbove && 2*failing < peers
+}
+
 func (c Condition) String() string {
 	if c.Advice == "" {
 		return c.Name + ": " + c.Message

@@ -22,6 +22,8 @@ import (
 // sessionLife is how long a handshake vouches for an endpoint.
 const sessionLife = 3 * time.Minute
 
+const nudgeEvery = 25 * time.Second
+
 type wireGuard struct {
 	preshared wgtypes.Key
 	// devices are by the tunnel's name in the plan.
@@ -42,10 +44,19 @@ type wgDevice struct {
 type wgPeer struct {
 	endpoint netip.AddrPort
 	allowed  []netip.Prefix
+	// nudged gives it keepalives although they are off. Nothing else would start the handshake that it is on trial for.
+	nudged bool
+}
+
+func (p wgPeer) keepalive(s plan.WireGuardSettings) time.Duration {
+	if p.nudged {
+		return nudgeEvery
+	}
+	return s.Keepalive
 }
 
 func (p wgPeer) equal(q wgPeer) bool {
-	return p.endpoint == q.endpoint && slices.Equal(p.allowed, q.allowed)
+	return p.endpoint == q.endpoint && p.nudged == q.nudged && slices.Equal(p.allowed, q.allowed)
 }
 
 // last returns what was last written for a peer.
@@ -83,8 +94,8 @@ func (w *wireGuard) device(tunnel string) *wgDevice {
 }
 
 // allow adds a peer's podCIDRs to what its key may send, or takes them away.
-func (w *wireGuard) allow(peer *plan.Peer, allowed bool) {
-	for _, h := range peer.Hops {
+func (w *wireGuard) allow(peer *plan.Peer, allowed bool, s plan.WireGuardSettings) {
+	for _, h := range slices.Concat(peer.Hops, peer.Trials) {
 		key, err := inet.ParseKey(h.Key)
 		if h.Path != plan.WireGuard || err != nil {
 			continue
@@ -96,7 +107,7 @@ func (w *wireGuard) allow(peer *plan.Peer, allowed bool) {
 			cidrs = append(cidrs, h.CIDR)
 			slices.SortFunc(cidrs, netip.Prefix.Compare)
 		}
-		d.want[key] = wgPeer{netip.AddrPortFrom(h.Endpoint, uint16(h.Port)), cidrs}
+		d.want[key] = wgPeer{netip.AddrPortFrom(h.Endpoint, uint16(h.Port)), cidrs, len(peer.Trials) > 0 && s.Keepalive == 0}
 		if len(cidrs) == 0 {
 			delete(d.want, key)
 		}
@@ -108,10 +119,10 @@ func (r *Routes) ensureWireGuard(last, n *plan.Network, audit bool, o *loop.Outc
 		return nil
 	}
 	for was := range plan.Changes(last, n) {
-		r.wireGuard.allow(was, false)
+		r.wireGuard.allow(was, false, n.WireGuard)
 	}
 	for _, is := range plan.Changes(last, n) {
-		r.wireGuard.allow(is, true)
+		r.wireGuard.allow(is, true, n.WireGuard)
 	}
 	rekeyed := last == nil || last.WireGuard != n.WireGuard
 	for _, t := range n.Tunnels {
@@ -174,7 +185,7 @@ func (w *wireGuard) configure(d *wgDevice, t plan.Tunnel, s plan.WireGuardSettin
 			continue
 		}
 		drifted = drifted || !restart && d.last(key).equal(peer)
-		c := wgtypes.PeerConfig{PublicKey: key, PresharedKey: &w.preshared, PersistentKeepaliveInterval: &s.Keepalive, ReplaceAllowedIPs: true}
+		c := wgtypes.PeerConfig{PublicKey: key, PresharedKey: &w.preshared, PersistentKeepaliveInterval: new(peer.keepalive(s)), ReplaceAllowedIPs: true}
 		if have[key].endpoint != peer.endpoint {
 			c.Endpoint = net.UDPAddrFromAddrPort(peer.endpoint)
 		}
@@ -213,7 +224,7 @@ func stalledPeers(dev *wgtypes.Device) map[wgtypes.Key]*net.UDPAddr {
 func (w *wireGuard) presentPeers(dev *wgtypes.Device, d *wgDevice, s plan.WireGuardSettings) wgPeers {
 	have := make(wgPeers, len(dev.Peers))
 	for _, p := range dev.Peers {
-		var peer wgPeer
+		peer := wgPeer{nudged: d.want[p.PublicKey].nudged}
 		if p.Endpoint != nil {
 			peer.endpoint, _ = netipx.FromStdAddr(p.Endpoint.IP, p.Endpoint.Port, "")
 		}
@@ -223,7 +234,7 @@ func (w *wireGuard) presentPeers(dev *wgtypes.Device, d *wgDevice, s plan.WireGu
 		if moved := last.IsValid() && last != planned; !moved && time.Since(p.LastHandshakeTime) < sessionLife {
 			peer.endpoint = planned
 		}
-		if p.PresharedKey == w.preshared && p.PersistentKeepaliveInterval == s.Keepalive.Truncate(time.Second) {
+		if p.PresharedKey == w.preshared && p.PersistentKeepaliveInterval == peer.keepalive(s).Truncate(time.Second) {
 			for _, n := range p.AllowedIPs {
 				cidr, _ := netipx.FromStdIPNet(&n)
 				peer.allowed = append(peer.allowed, cidr)

@@ -1,0 +1,127 @@
+package e2e
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+
+	"k3snet.io/k3snet/e2e/internal/lab"
+)
+
+// relaunch starts the daemon anew with other arguments, and does not wait for it.
+func relaunch(n *lab.Node, args ...string) {
+	n.StopDaemon()
+	n.Args = args
+	n.LaunchDaemon()
+}
+
+func waitHeld(n *lab.Node, why string) {
+	n.Lab.T.Helper()
+	n.Lab.Eventually(n.Name+" holds the rollout up", func() error {
+		err := n.Ready()
+		if err == nil {
+			n.Lab.T.Fatalf("%s is ready with %v", n.Name, n.Args)
+		}
+		return errors.Join(failsWith(err, "Rollout: since the settings or the version changed"), failsWith(err, why))
+	})
+}
+
+func TestRolloutStopsItself(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Options{Nodes: 4, API: true, CheckRollouts: true})
+	n1, n2, n3, dead := l.Nodes[0], l.Nodes[1], l.Nodes[2], l.Nodes[3]
+	l.WaitMesh()
+	dead.KillDaemon()
+	l.Router.Sh("ip link set %s nomaster", dead.SwitchPort())
+
+	relaunch(n1, "--vxlan-port=4789")
+	waitHeld(n1, "2 of the 2 peers that answer; node n2: its VXLAN port 8472 disagrees")
+	if _, err := peerStates(n1); err != nil || strings.Contains(fmt.Sprint(healthz(n1)), "delete") {
+		t.Errorf("the advice on peers that are not updated yet: %v, %v", healthz(n1), err)
+	}
+	l.Must(n1.AddPod("new").Ping(n1.Pod().IP(lab.V4)))
+	relaunch(n1, n1.Args...)
+	waitHeld(n1, "disagrees") // a restart is no way through
+	n1.RestartDaemon("--vxlan-port=8472")
+
+	n1.Sh("iptables-nft -P FORWARD DROP")
+	relaunch(n1, "--iptables-forward-rules=false")
+	waitHeld(n1, "the policy of chain FORWARD of table ip filter (nft) drops")
+	n1.RestartDaemon("--iptables-forward-rules=false", "--skip-rollout-check")
+
+	// All at once. The dead node keeps the old port.
+	for _, n := range []*lab.Node{n1, n2, n3} {
+		relaunch(n, "--vxlan-port=4789")
+	}
+	for _, n := range []*lab.Node{n1, n2, n3} {
+		n.WaitReady()
+	}
+	l.WaitMesh(n1, n2, n3)
+
+	// A peer that failed before the change is not its fault.
+	n3.NFT("table inet wall { chain in { type filter hook input priority 0; udp dport 4789 drop; }; }")
+	l.Eventually("n1 has noted it", func() error {
+		_, err := n1.Try("grep", "n3", "/var/lib/k3snet/proven.json")
+		return err
+	})
+	n1.RestartDaemon("--vxlan-port=4789", "--vxlan-conntrack")
+}
+
+func TestRolloutStopsItselfFromRelease(t *testing.T) {
+	t.Parallel()
+	for _, release := range lab.Releases(t) {
+		l := lab.New(t, lab.Options{Nodes: 2, NoDaemon: true, CheckRollouts: true})
+		n1, n2 := l.Nodes[0], l.Nodes[1]
+		n1.Release, n2.Release = release, release
+		l.StartDaemons()
+		l.WaitMesh()
+		n1.Release = nil
+		relaunch(n1, "--vxlan-port=4789")
+		waitHeld(n1, "node n2: the node answers, but its vxlan tunnel does not")
+		n1.RestartDaemon("--vxlan-port=8472")
+		l.WaitMesh()
+	}
+}
+
+const blockWireGuard = "table inet wall { chain in { type filter hook input priority 0; udp dport 51820 drop; }; }"
+
+func TestPairMovesToWireGuardAfterAHandshake(t *testing.T) {
+	t.Parallel()
+	l := changeLab(t, caseVXLAN)
+	n1, n2 := l.Nodes[0], l.Nodes[1]
+	l.WaitMesh()
+	n2.NFT(blockWireGuard)
+	args := append(casePreferred.args(lab.Dual), "--wireguard-keepalive=0s")
+	for _, n := range l.Nodes {
+		n.RestartDaemon(args...)
+	}
+	waitUnhealthy(n1, "Encryption: WireGuard's handshake fails with 1 of 1 peers, such as node n2")
+	l.Must(bothRouteBy(n1, n2, byVXLAN)())
+	l.WaitMesh()
+
+	n2.Sh("nft delete table inet wall")
+	l.Eventually("both have moved", bothRouteBy(n1, n2, byWireGuard))
+	l.WaitMesh()
+	waitHolds(n1, "Encryption")
+
+	// A fault does not put the pair back in clear.
+	n2.NFT(blockWireGuard)
+	waitPeer(n1, n2.Name, "blocked", "UDP port 51820")
+	l.Must(bothRouteBy(n1, n2, byWireGuard)())
+}
+
+// The release moves at once, so its peer must too.
+func TestPairMovesToWireGuardWithPeerOfRelease(t *testing.T) {
+	t.Parallel()
+	for _, release := range lab.Releases(t) {
+		l := lab.New(t, lab.Options{Nodes: 2, API: true, NoDaemon: true, Args: casePreferred.args(lab.IPv4)})
+		n1, n2 := l.Nodes[0], l.Nodes[1]
+		n2.Release = release
+		n2.NFT(blockWireGuard)
+		l.StartDaemons()
+		l.Eventually("both agree", bothRouteBy(n1, n2, byWireGuard))
+		n2.Sh("nft delete table inet wall")
+		l.WaitMesh()
+	}
+}
