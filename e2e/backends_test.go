@@ -110,7 +110,7 @@ func TestExternalMatrix(t *testing.T) {
 		l := lab.New(t, lab.Options{Nodes: 2, Stack: stack, API: true, Args: b.args(stack)})
 		l.RoutePodsOnRouter()
 		checkBackend(l, b)
-		if s := l.Nodes[0].Kernel().Matching(`^link k3snet|^route (10\.42\.2\.|fd00:42:0:2:)`); len(s) > 0 {
+		if s := l.Nodes[0].Kernel().Matching(`^link k3snet6?(\.|-wg)|^route (10\.42\.2\.|fd00:42:0:2:)`); len(s) > 0 {
 			t.Errorf("there is a tunnel or a peer route:\n%s", s)
 		}
 	})

@@ -79,6 +79,7 @@ func TestForwardingIsProbed(t *testing.T) {
 		waitHolds(n, "PodTraffic")
 	}
 	wantNoProbe(t, outside)
+	l.Nodes[0].Sh("nft list table inet k3snet-probe >/run/saved; nft delete table inet k3snet-probe; nft -f /run/saved")
 }
 
 // wantNoProbe knows them by the ports, and the start of the sequence number.
@@ -100,7 +101,7 @@ func TestForwardingProbesBlameNoChoiceOfTheHosts(t *testing.T) {
 		`iptables-nft -N KUBE-NWPLCY-TAIL; iptables-nft -A KUBE-NWPLCY-TAIL -m mark --mark 0x20000/0x20000 -j ACCEPT
 			iptables-nft -A KUBE-NWPLCY-TAIL -s 10.42.5.0/24 -j REJECT; iptables-nft -A FORWARD -j KUBE-NWPLCY-TAIL`,
 		"touch /var/lib/cni/networks/other/10.42.6.254; iptables-nft -A FORWARD -s 10.42.6.254 -j REJECT",
-		"true",
+		"iptables-nft -P FORWARD DROP",
 	}
 	l := lab.New(t, lab.Options{Nodes: len(choices), NoDaemon: true, Args: caseHostGW.flags})
 	outside := l.Router.Capture(l.LAN.Name)

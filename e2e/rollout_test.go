@@ -3,6 +3,7 @@ package e2e
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -124,4 +125,39 @@ func TestPairMovesToWireGuardWithPeerOfRelease(t *testing.T) {
 		n2.Sh("nft delete table inet wall")
 		l.WaitMesh()
 	}
+}
+
+// checkBadUpgradeStops takes the preshared key away from a release that has one, with a pod on each of three nodes.
+func checkBadUpgradeStops(c *lab.Cluster, namespace, release string, pods ...*lab.KubePod) {
+	helm := func(args ...string) error {
+		_, err := c.API.Exec(lab.Cmd{Args: append([]string{"helm", "--namespace=" + namespace}, args...), Env: c.AdminEnv()})
+		return err
+	}
+	daemons := func() []string {
+		return strings.Fields(c.Kubectl("get", "pods", "-n", namespace, "-l", "app.kubernetes.io/name=k3snet", "-o", "name"))
+	}
+	before := daemons()
+	upgrade := []string{"upgrade", release, lab.Root() + "/conf/chart", "--reuse-values", "--set=wireguard.pskSecret=", "--wait", "--timeout=15s"}
+	c.Must(failsWith(helm(upgrade...), "UPGRADE FAILED"))
+	var first int
+	c.Eventually("a daemon holds the rollout up", func() error {
+		first = slices.IndexFunc(pods, func(p *lab.KubePod) bool {
+			why, _ := p.Node.Get("http://127.0.0.1:9477/readyz")
+			return strings.Contains(why, "cannot reach the pods of 2 of the 2 peers")
+		})
+		if first < 0 {
+			return errors.New("none does")
+		}
+		return nil
+	})
+	others := slices.Delete(slices.Clone(pods), first, first+1)
+	others[0].WaitReach(others[1].IP(lab.V4))
+	c.Must(pods[first].Unreachable(others[0].IP(lab.V4)))
+	if kept := slices.DeleteFunc(daemons(), func(name string) bool { return !slices.Contains(before, name) }); len(kept) != len(others) {
+		c.T.Errorf("of the daemons %v, the upgrade has left %v", before, kept)
+	}
+
+	c.Must(helm("rollback", release))
+	c.WaitRollout(namespace, "k3snet")
+	pods[first].WaitReach(others[0].IP(lab.V4), others[1].IP(lab.V4))
 }

@@ -57,8 +57,8 @@ func table() nft.Table {
 	return nft.Table{ID: tableID, Chains: []nft.Chain{
 		caught,
 		catch("prerouting", nft.Prerouting, lastHop(inet.IPv4), lastHop(inet.IPv6)),
-		catch("input", nft.Input, nft.IsNew()), // the host may hand its pods' connections to a proxy
-		catch("postrouting", nft.Postrouting, nft.IsNew()),
+		catch("input", nft.Input, nil), // the host may hand its pods' connections to a proxy
+		catch("postrouting", nft.Postrouting, nil),
 	}}
 }
 

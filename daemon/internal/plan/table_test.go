@@ -75,6 +75,12 @@ func TestPlannerAgreesWithAFreshPlan(t *testing.T) {
 					}
 				}
 			},
+			"handshakes": func(t *rapid.T) {
+				f.Shaken = map[string]bool{}
+				for _, key := range rapid.SliceOf(rapid.IntRange(0, 9)).Draw(t, "keys") {
+					f.Shaken[fmt.Sprint("key", key)] = true
+				}
+			},
 			"uplink": func(t *rapid.T) { f.Host = rapid.SampledFrom([]*Host{host, host, host, {}}).Draw(t, "host") },
 			"routes": func(t *rapid.T) {
 				routed := *host
@@ -188,5 +194,22 @@ func BenchmarkFreshPlan(b *testing.B) {
 	f, _ := cluster(b, "vxlan", 5000)
 	for b.Loop() {
 		Make(f)
+	}
+}
+
+func TestKeyOnTrialBelongsToTheOlderNode(t *testing.T) {
+	const backend = "wireguard+preferred"
+	f := node(1, backend, "192.168.1.1/24")
+	owner, copier := published(t, node(2, backend, "192.168.1.2/24")), published(t, node(3, backend, "192.168.1.3/24"))
+	copier.Offer.WireGuardKey = owner.Offer.WireGuardKey
+	for path, shaken := range map[Path]bool{VXLAN: false, WireGuard: true} {
+		f.Shaken = map[string]bool{owner.Offer.WireGuardKey: shaken}
+		peers := mustMake(t, f, owner, copier).Peers
+		if got := peers[0]; got.Hops[0].Path != path || (len(got.Trials) == 0) != shaken {
+			t.Errorf("with a handshake %t, the owner has %+v", shaken, got)
+		}
+		if got := peers[1]; got.Problem == nil || slices.ContainsFunc(slices.Concat(got.Hops, got.Trials), func(h Hop) bool { return h.Key != "" }) {
+			t.Errorf("with a handshake %t, the copier has %+v", shaken, got)
+		}
 	}
 }
