@@ -136,6 +136,13 @@ func checkBadUpgradeStops(c *lab.Cluster, namespace, release string, pods ...*la
 	daemons := func() []string {
 		return strings.Fields(c.Kubectl("get", "pods", "-n", namespace, "-l", "app.kubernetes.io/name=k3snet", "-o", "name"))
 	}
+	for _, p := range pods {
+		p.Wait()
+		c.Eventually(p.Node.Name+" has noted that all peers answer", func() error {
+			_, err := p.Node.Try("sh", "-c", "grep -v failing /var/lib/k3snet/proven.json")
+			return errors.Join(err, healthz(p.Node))
+		})
+	}
 	before := daemons()
 	upgrade := []string{"upgrade", release, lab.Root() + "/conf/chart", "--reuse-values", "--set=wireguard.pskSecret=", "--wait", "--timeout=15s"}
 	c.Must(failsWith(helm(upgrade...), "UPGRADE FAILED"))

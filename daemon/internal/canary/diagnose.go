@@ -12,6 +12,7 @@ import (
 
 	"k3snet.io/k3snet/daemon/internal/host"
 	"k3snet.io/k3snet/daemon/internal/rulewalk"
+	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/internal/inet"
 	"k3snet.io/k3snet/internal/kernel/nft"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
@@ -111,7 +112,7 @@ func dropped(rules *rulewalk.Host, w way, out rtnl.Link, f fate) cause {
 	}
 	return cause{
 		text:   "a rule that cannot be judged by reading it, or another program, drops",
-		advice: "Find it with kubectl k3snet trace, between two pods",
+		advice: status.UnnamedDropAdvice,
 	}
 }
 

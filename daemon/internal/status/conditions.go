@@ -77,6 +77,9 @@ const (
 	BigTCP = "BigTCP"
 )
 
+// UnnamedDropAdvice goes with PodTraffic if only a real packet shows the fault, and the rules' text does not.
+const UnnamedDropAdvice = "Find it with kubectl k3snet trace, between two pods"
+
 // Condition is one named aspect of health.
 type Condition struct {
 	Name string `json:"name"`

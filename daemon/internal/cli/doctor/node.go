@@ -41,13 +41,13 @@ func checkDaemon(_ context.Context, f *facts) ([]Finding, error) {
 // ownChecks are the conditions on which another check says more.
 var ownChecks = []string{
 	status.Credentials, status.BridgeNetfilter, status.ConflistInForce, status.PolicyRouting, status.Peers, status.PeerProbes,
-	status.PodTraffic,
 }
 
 func checkConditions(_ context.Context, f *facts) (findings []Finding, err error) {
 	for _, c := range f.status.Conditions {
 		said := slices.Contains(ownChecks, c.Name) || c.Name == status.NodeList && f.apiUnreachable()
-		if !c.OK && !said {
+		named := c.Name == status.PodTraffic && c.Advice != status.UnnamedDropAdvice
+		if !c.OK && !said && !named {
 			findings = append(findings, Finding{c.Name + ": " + c.Message, cmp.Or(c.Advice, seeLog)})
 		}
 	}
