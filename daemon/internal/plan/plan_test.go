@@ -101,7 +101,9 @@ func TestPathOfEachPairOfBackends(t *testing.T) {
 		for i, ours := range backends {
 			got := ""
 			for _, theirs := range backends {
-				peer := mustMake(t, node(1, ours, "192.168.1.1/24"), published(t, node(2, theirs, network))).Peers[0]
+				f := node(1, ours, "192.168.1.1/24")
+				f.Shaken = map[string]bool{"key2": true}
+				peer := mustMake(t, f, published(t, node(2, theirs, network))).Peers[0]
 				if len(peer.Hops) == 2 && peer.Problem == nil {
 					got += string(peer.Hops[0].Path[0])
 				} else if len(peer.Hops) == 0 && peer.Problem != nil {
