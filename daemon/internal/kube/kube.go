@@ -31,6 +31,9 @@ const (
 
 const requestTimeout = 30 * time.Second
 
+// userAgent is also the name under which the server records who wrote a field.
+const userAgent = "k3snet"
+
 // ErrNoCluster means that nothing says where the Nodes are.
 var ErrNoCluster = errors.New("not running in a Kubernetes pod: give --kubeconfig, or --nodes-file to run without Kubernetes")
 
@@ -96,7 +99,7 @@ func ConnectAsCaller(kubeconfig string) (*Client, error) { return ConnectAs(Call
 
 // New returns a client for cfg, which it changes and keeps.
 func New(cfg *rest.Config) (*Client, error) {
-	cfg.UserAgent = "k3snet"
+	cfg.UserAgent = userAgent
 	cfg.WarningHandler = rest.NoWarnings{}
 	// Compressing a large Node list costs both ends more than sending it.
 	cfg.DisableCompression = true

@@ -23,7 +23,7 @@ type Meta struct {
 	Generation          int64
 	DeletionTimestamp   string
 	OwnerReferences     []struct {
-		Name       string
+		Kind, Name string
 		Controller bool
 	}
 }
@@ -123,6 +123,20 @@ type PodSpec struct {
 	ImagePullSecrets []Object
 	Containers       []Container
 	Volumes          []Volume
+	Affinity         struct {
+		NodeAffinity struct {
+			Required struct{ NodeSelectorTerms []NodeSelectorTerm } `json:"requiredDuringSchedulingIgnoredDuringExecution"`
+		}
+	}
+}
+
+// NodeSelectorTerm matches the nodes that meet all of its requirements.
+type NodeSelectorTerm struct{ MatchExpressions, MatchFields []Requirement }
+
+// Requirement is one on a label or a field.
+type Requirement struct {
+	Key, Operator string
+	Values        []string
 }
 
 // Container is one of a PodSpec's.
@@ -148,7 +162,10 @@ type Volume struct {
 }
 
 // ConfigMap is a ConfigMap.
-type ConfigMap struct{ Data map[string]string }
+type ConfigMap struct {
+	Meta `json:"metadata"`
+	Data map[string]string
+}
 
 // NodesPath is the collection of Nodes.
 const NodesPath = "/api/v1/nodes"

@@ -1,7 +1,7 @@
 package command
 
 import (
-	"errors"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -15,7 +15,8 @@ func SmokeTest(connect Connect) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "smoke-test",
 		Short: "Test the cluster's pod network from pods on every node",
-		Long: "Test pod-to-pod, Service, hairpin and full-MTU traffic from pods on every node.\n" +
+		Long: "Test from pods on every node: other pods, Services, hairpin, the full MTU, NodePorts,\n" +
+			"host ports, network policy, DNS, the API, and the way out to an address of yours.\n" +
 			"It uses your kubeconfig and the DaemonSet's image, and removes what it creates.",
 		Args: NoArgs,
 	}
@@ -23,9 +24,13 @@ func SmokeTest(connect Connect) *cobra.Command {
 	cmd.Flags().StringVarP(&o.Selector, "selector", "l", "", "test only the nodes with these labels")
 	cmd.Flags().DurationVar(&o.Patience, "check-timeout", 20*time.Second, "how long a failing check is tried again")
 	cmd.Flags().BoolVar(&o.Force, "force", false, "test even in the modes custom and disabled")
+	cmd.Flags().StringSliceVar(&o.Egress, "egress", nil, "a HOST:PORT outside the cluster that pods should reach by TCP")
+	cmd.Flags().StringSliceVar(&o.Skip, "skip", nil, "checks to leave out: "+strings.Join(smoke.Skippable(), ", "))
+	cmd.Flags().Uint16Var(&o.HostPort, "host-port", 29477, "a TCP port that is free on every node")
+	_ = cmd.RegisterFlagCompletionFunc("skip", cobra.FixedCompletions(smoke.Skippable(), cobra.ShellCompDirectiveNoFileComp))
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		if o.Patience <= 0 {
-			return UsageError{errors.New("--check-timeout must be positive")}
+		if err := o.Validate(); err != nil {
+			return UsageError{err}
 		}
 		client, err := open()
 		if err != nil {

@@ -13,7 +13,7 @@ func Uninstall(name string, connect Connect) *cobra.Command {
 		Use:   name,
 		Short: "Remove a DaemonSet installation from every node, and from the API",
 		Long: "Stop the daemons, run uninstall on every node, and delete the manifest's objects.\n" +
-			"It uses your kubeconfig. If it is interrupted, run it again.",
+			"It uses your kubeconfig. If it is interrupted, run it again. It also works after helm uninstall.",
 		Args: NoArgs,
 	}
 	open := runsPods(cmd, connect, &o.Namespace, &o.Timeout)

@@ -6,6 +6,7 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -39,37 +40,47 @@ type Fleet struct {
 	daemon int
 }
 
+var errNoDaemonSet = errors.New("there is no DaemonSet " + Name)
+
 // Open checks that the caller has the rights that every run needs, and those
 // given. Then it reads the DaemonSet. purpose names the pods that the run creates.
 func Open(ctx context.Context, client *kube.Client, namespace, purpose string, out io.Writer, rights ...kube.Right) (*Fleet, error) {
-	f := &Fleet{Client: client, Namespace: namespace, Run: strings.ToLower(rand.Text()[:6]), purpose: purpose, out: out}
-	err := f.checkRights(ctx, append([]kube.Right{
-		{Verb: "get", Group: "apps", Resource: "daemonsets", Namespace: namespace},
-		{Verb: "list", Resource: "nodes"},
-		{Verb: "create", Resource: "pods", Namespace: namespace},
-		{Verb: "list", Resource: "pods", Namespace: namespace},
-		{Verb: "delete", Resource: "pods", Namespace: namespace},
-	}, rights...))
-	if err != nil {
+	f := newFleet(client, namespace, purpose, out)
+	if err := f.checkRights(ctx, rights); err != nil {
 		return nil, err
 	}
-	err = client.Get(ctx, kube.DaemonSetPath(namespace, Name), &f.manifest)
+	return f, f.read(ctx)
+}
+
+func newFleet(client *kube.Client, namespace, purpose string, out io.Writer) *Fleet {
+	return &Fleet{Client: client, Namespace: namespace, Run: strings.ToLower(rand.Text()[:6]), purpose: purpose, out: out}
+}
+
+func (f *Fleet) read(ctx context.Context) error {
+	err := f.Client.Get(ctx, kube.DaemonSetPath(f.Namespace, Name), &f.manifest)
 	if kube.Code(err) == http.StatusNotFound {
-		return nil, fmt.Errorf("there is no DaemonSet %s in the namespace %s: give --namespace if it is elsewhere", Name, namespace)
+		return fmt.Errorf("%w in the namespace %s: give --namespace if it is elsewhere", errNoDaemonSet, f.Namespace)
 	} else if err != nil {
-		return nil, err
+		return err
 	}
 	if err := json.Unmarshal(f.manifest, &f.daemonSet); err != nil {
-		return nil, fmt.Errorf("read the DaemonSet: %w", err)
+		return fmt.Errorf("read the DaemonSet: %w", err)
 	}
 	f.daemon = slices.IndexFunc(f.template().Containers, func(c kube.Container) bool { return c.Name == Name })
 	if f.daemon < 0 {
-		return nil, fmt.Errorf("the DaemonSet %s has no container named %s", f.daemonSet, Name)
+		return fmt.Errorf("the DaemonSet %s has no container named %s", f.daemonSet, Name)
 	}
-	return f, nil
+	return nil
 }
 
-func (f *Fleet) checkRights(ctx context.Context, rights []kube.Right) error {
+func (f *Fleet) checkRights(ctx context.Context, further []kube.Right) error {
+	rights := append([]kube.Right{
+		{Verb: "get", Group: "apps", Resource: "daemonsets", Namespace: f.Namespace},
+		{Verb: "list", Resource: "nodes"},
+		{Verb: "create", Resource: "pods", Namespace: f.Namespace},
+		{Verb: "list", Resource: "pods", Namespace: f.Namespace},
+		{Verb: "delete", Resource: "pods", Namespace: f.Namespace},
+	}, further...)
 	missing, err := f.Client.Lacks(ctx, rights...)
 	if err != nil {
 		return fmt.Errorf("check your rights: %w", err)
@@ -93,9 +104,13 @@ func (f *Fleet) Say(format string, args ...any) { _, _ = fmt.Fprintf(f.out, form
 
 func (f *Fleet) template() kube.PodSpec { return f.daemonSet.Spec.Template.Spec }
 
-// Path is kube.Path in the installation's namespace.
+// Path is kube.Path in the installation's namespace, for a core resource or networkpolicies.
 func (f *Fleet) Path(resource string, name ...string) string {
-	return kube.Path(f.Namespace, resource, name...)
+	path := kube.Path(f.Namespace, resource, name...)
+	if resource == "networkpolicies" {
+		return "/apis/networking.k8s.io" + strings.TrimPrefix(path, "/api")
+	}
+	return path
 }
 
 // Nodes lists the DaemonSet's nodes, narrowed by a label selector if one is
@@ -110,5 +125,6 @@ func (f *Fleet) Nodes(ctx context.Context, selector string) ([]kube.NodeObject, 
 			terms = append(terms, key+"="+value)
 		}
 	}
-	return kube.List[kube.NodeObject](ctx, f.Client, kube.NodesPath, kube.Labelled(strings.Join(terms, ",")))
+	nodes, err := kube.List[kube.NodeObject](ctx, f.Client, kube.NodesPath, kube.Labelled(strings.Join(terms, ",")))
+	return slices.DeleteFunc(nodes, func(n kube.NodeObject) bool { return !f.admits(n) }), err
 }

@@ -13,11 +13,16 @@ import (
 
 const pollInterval = 500 * time.Millisecond
 
+// Labels returns those of an object of this run.
+func (f *Fleet) Labels(further map[string]string) map[string]string {
+	all := map[string]string{nameLabel: Name + "-" + f.purpose, runLabel: f.Run}
+	maps.Copy(all, further)
+	return all
+}
+
 // Metadata returns the metadata of an object of this run.
 func (f *Fleet) Metadata(name string, labels map[string]string) kube.Object {
-	all := map[string]string{nameLabel: Name + "-" + f.purpose, runLabel: f.Run}
-	maps.Copy(all, labels)
-	return kube.Object{"name": name, "labels": all}
+	return kube.Object{"name": name, "labels": f.Labels(labels)}
 }
 
 // NameFor returns a name that is unique to this run.
@@ -79,7 +84,7 @@ func (f *Fleet) Await(
 
 var errPodsPending = errors.New("some pods are not done")
 
-// Clean deletes this run's objects of the given core resources and waits for
+// Clean deletes this run's objects of the given resources and waits for
 // them to go. It works on after ctx is cancelled, which is when it matters.
 func (f *Fleet) Clean(ctx context.Context, resources ...string) error {
 	ctx = context.WithoutCancel(ctx)

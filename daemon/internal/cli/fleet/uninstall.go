@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"maps"
-	"net/url"
 	"slices"
 	"strings"
 	"time"
@@ -34,7 +33,7 @@ type UninstallOptions struct {
 
 // Uninstall stops the daemons, runs `uninstall` on every node, and deletes the
 // manifest's objects.
-func Uninstall(ctx context.Context, client *kube.Client, o UninstallOptions, out io.Writer) error {
+func Uninstall(ctx context.Context, client *kube.Client, o UninstallOptions, out io.Writer) (err error) {
 	rights := []kube.Right{{Verb: "list", Resource: "pods"}}
 	if o.DryRun {
 		rights = append(rights, kube.Right{Verb: "get", Resource: "pods/log", Namespace: o.Namespace})
@@ -45,7 +44,11 @@ func Uninstall(ctx context.Context, client *kube.Client, o UninstallOptions, out
 			kube.Right{Verb: "delete", Group: rbacGroup, Resource: "clusterroles"},
 			kube.Right{Verb: "delete", Group: admissionGroup, Resource: "validatingadmissionpolicies"})
 	}
-	f, err := Open(ctx, client, o.Namespace, "uninstall", out, rights...)
+	f := newFleet(client, o.Namespace, "uninstall", out)
+	if err := f.checkRights(ctx, rights); err != nil {
+		return err
+	}
+	record, err := f.find(ctx)
 	if err != nil {
 		return err
 	}
@@ -54,6 +57,15 @@ func Uninstall(ctx context.Context, client *kube.Client, o UninstallOptions, out
 			return err
 		} else if err != nil {
 			f.Say("A real run would stop here: %v", err)
+		}
+	}
+	if record != nil {
+		f.Say("Helm has removed the daemons. Creating their objects again, stopped, from the Secret %s", recordName)
+		if o.DryRun {
+			defer func() { err = errors.Join(err, f.deleteObjects(context.WithoutCancel(ctx))) }()
+		}
+		if err := f.restore(ctx, record); err != nil {
+			return err
 		}
 	}
 	nodes, err := f.Nodes(ctx, "")
@@ -72,14 +84,27 @@ func Uninstall(ctx context.Context, client *kube.Client, o UninstallOptions, out
 			"Run this again to finish (delete the Node of a machine that is gone), or start them with:\n"+
 			`  kubectl -n %s patch daemonset %s -p '{"spec":{"template":{"spec":{"nodeSelector":{%q:null}}}}}'`, err, f.Namespace, Name, parkKey)
 	}
-	if err := f.deleteObjects(ctx); err != nil {
-		return err
+	if err := f.deleteObjects(ctx, f.Path("pods", testPod), f.Path("secrets", recordName)); err != nil {
+		return fmt.Errorf("the nodes are clean, but %w", err)
 	}
 	f.Say("k3snet is uninstalled. IP forwarding stays on.")
 	if f.daemonSet.Labels["app.kubernetes.io/managed-by"] == "Helm" {
 		f.Say("Helm still lists the release: remove it with `helm uninstall`.")
 	}
 	return nil
+}
+
+// find reads the DaemonSet. If that is gone, it returns Helm's record of it.
+func (f *Fleet) find(ctx context.Context) (map[string]kube.Object, error) {
+	missing := f.read(ctx)
+	if !errors.Is(missing, errNoDaemonSet) {
+		return nil, missing
+	}
+	record, err := f.readRecord(ctx)
+	if err == nil && record["DaemonSet"] == nil {
+		err = fmt.Errorf("%w. If it was deleted and the nodes are still to be cleaned, install it again as it was, and then run this", missing)
+	}
+	return record, err
 }
 
 // refuseUnderPods asks the API before any daemon is stopped. Each node checks
@@ -89,17 +114,47 @@ func (f *Fleet) refuseUnderPods(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	pods = slices.DeleteFunc(pods, func(p kube.Pod) bool { return p.Spec.HostNetwork || p.Ended() || len(p.Status.PodIPs) == 0 })
-	if len(pods) > 0 {
-		return fmt.Errorf("%d pods use the pod network, %s among them: drain the nodes first, or cut the pods off with --force",
-			len(pods), pods[0])
+	return refusal(slices.DeleteFunc(pods, func(p kube.Pod) bool { return p.Spec.HostNetwork || p.Ended() || len(p.Status.PodIPs) == 0 }))
+}
+
+// refusal says how to be rid of the pods, if there are any.
+func refusal(pods []kube.Pod) error {
+	if len(pods) == 0 {
+		return nil
 	}
-	return nil
+	owners := map[string]bool{}
+	for _, p := range pods {
+		owner := undrainable(p)
+		if owner == "" {
+			return fmt.Errorf("%d pods use the pod network, %s among them: drain the nodes first, or cut the pods off with --force", len(pods), p)
+		}
+		owners[owner] = true
+	}
+	return fmt.Errorf("%d pods use the pod network, and a drain leaves them: remove %s, or cut the pods off with --force",
+		len(pods), strings.Join(slices.Sorted(maps.Keys(owners)), ", "))
+}
+
+// undrainable names what keeps a pod on a drained node, if anything does.
+func undrainable(p kube.Pod) string {
+	for _, owner := range p.OwnerReferences {
+		switch owner.Kind {
+		case "DaemonSet":
+			return "DaemonSet " + p.Namespace + "/" + owner.Name
+		case "Node":
+			return "static pod " + p.String()
+		}
+	}
+	return ""
 }
 
 func (f *Fleet) park(ctx context.Context, timeout time.Duration) error {
 	patch := kube.Object{"spec": kube.Object{"template": kube.Object{"spec": kube.Object{"nodeSelector": kube.Object{parkKey: "true"}}}}}
-	if err := f.Client.Patch(ctx, kube.DaemonSetPath(f.Namespace, Name), kube.MergePatch, patch, nil); err != nil {
+	path := kube.DaemonSetPath(f.Namespace, Name)
+	if err := f.Client.Patch(ctx, path, kube.MergePatch, patch, nil); err != nil {
+		return err
+	}
+	// After a run that fails, `helm upgrade` can then start the daemons again.
+	if err := f.Client.Disown(ctx, path); err != nil {
 		return err
 	}
 	err := kube.Await(ctx, timeout, pollInterval, func() error {
@@ -225,21 +280,4 @@ func (f *Fleet) log(ctx context.Context, pod string) (string, error) {
 	defer func() { _ = body.Close() }()
 	log, err := io.ReadAll(body)
 	return string(log), err
-}
-
-func (f *Fleet) deleteObjects(ctx context.Context) error {
-	rbac, admission := "/apis/"+rbacGroup+"/v1/", "/apis/"+admissionGroup+"/v1/"
-	// The rights go before the policy that narrows them.
-	for _, collection := range []string{
-		"/apis/apps/v1/namespaces/" + url.PathEscape(f.Namespace) + "/daemonsets",
-		f.Path("configmaps"), f.Path("serviceaccounts"),
-		rbac + "clusterrolebindings", rbac + "clusterroles",
-		rbac + "namespaces/default/rolebindings", rbac + "namespaces/default/roles",
-		admission + "validatingadmissionpolicybindings", admission + "validatingadmissionpolicies",
-	} {
-		if err := f.Client.Delete(ctx, collection+"/"+Name); err != nil {
-			return fmt.Errorf("the nodes are clean, but the manifest's objects are not all gone (use kubectl delete -f): %w", err)
-		}
-	}
-	return nil
 }

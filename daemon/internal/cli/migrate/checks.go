@@ -160,7 +160,8 @@ func (m *migration) describe(s *settings, todo []kube.NodeObject) {
 			m.say("Note: %s", note)
 		}
 		if len(s.changes) > 0 {
-			m.say("ConfigMap %s gets these settings. Put them in your own manifest, or under config in your chart values, too:\n\n    %s\n",
+			m.say("ConfigMap %s gets these settings. `helm upgrade` keeps those that your values do not name. "+
+				"Put them in any manifest that you apply, or it will undo them:\n\n    %s\n",
 				s.file.configMap, strings.Join(s.changes, "\n    "))
 		}
 	}

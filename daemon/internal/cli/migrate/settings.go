@@ -3,7 +3,6 @@ package migrate
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
 	"encoding/json"
 	"fmt"
 	"net/netip"
@@ -47,7 +46,7 @@ var dropsRulesOnExit = regexp.MustCompile(`:v?0\.(25\.\d+|26\.[0-7])\b`)
 // mountedFile is a key of a ConfigMap.
 type mountedFile struct {
 	configMap, apiPath, key, text string
-	siblings                      map[string]string
+	siblings, annotations         map[string]string
 }
 
 // mounted reads the file that container c of d sees at name.
@@ -73,7 +72,7 @@ func (m *migration) mounted(ctx context.Context, d *daemonSet, c *kube.Container
 			return f, fmt.Errorf("reading ConfigMap %s: %w", f.configMap, err)
 		}
 		if text, ok := cm.Data[f.key]; ok {
-			f.text, f.siblings = text, cm.Data
+			f.text, f.siblings, f.annotations = text, cm.Data, cm.Annotations
 			return f, nil
 		}
 	}
@@ -350,20 +349,4 @@ func addressPins(n kube.NodeObject, c config.Config) map[string]string {
 		}
 	}
 	return pins
-}
-
-// configure stores our file and has the DaemonSet restart its pods for it. The
-// second step does not depend on the first, which an earlier run may have made.
-func (m *migration) configure(ctx context.Context, s *settings) error {
-	if s.inUse {
-		return nil
-	}
-	if s.text != s.file.text {
-		if err := m.patch(ctx, s.file.apiPath, object{"data": object{s.file.key: s.text}}, nil); err != nil {
-			return fmt.Errorf("writing ConfigMap %s: %w", s.file.configMap, err)
-		}
-	}
-	sum := sha256.Sum256([]byte(s.text))
-	annotations := object{checksumAnnotation: fmt.Sprintf("%x", sum[:8])}
-	return m.patch(ctx, m.ours.path(), object{"spec": object{"template": object{"metadata": object{"annotations": annotations}}}}, m.ours)
 }

@@ -3,12 +3,14 @@ package smoke
 import (
 	"bytes"
 	"context"
+	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -41,9 +43,10 @@ func Agent(ctx context.Context, argument, report string) error {
 		<-ctx.Done()
 		return nil
 	}
-	reasons := make([]string, len(t.Checks))
+	checks := slices.Concat(t.Checks, t.Later)
+	reasons := make([]string, len(checks))
 	var wg sync.WaitGroup
-	for i, c := range t.Checks {
+	for i, c := range checks {
 		wg.Go(func() {
 			err := c.try()
 			for end := time.Now().Add(t.Patience); err != nil && ctx.Err() == nil && time.Now().Before(end); {
@@ -76,6 +79,11 @@ func answer() (stop func(), err error) {
 	if err != nil {
 		return nil, errors.Join(err, tcp.Close())
 	}
+	// The kernel completes a connection that nobody accepts.
+	guarded, err := net.ListenTCP("tcp", &net.TCPAddr{Port: guardedPort})
+	if err != nil {
+		return nil, errors.Join(err, tcp.Close(), udp.Close())
+	}
 	go func() {
 		for {
 			conn, err := tcp.Accept()
@@ -95,10 +103,13 @@ func answer() (stop func(), err error) {
 			_, _ = udp.WriteToUDPAddrPort(buf[:n], from)
 		}
 	}()
-	return func() { _, _ = tcp.Close(), udp.Close() }, nil
+	return func() { _, _, _ = tcp.Close(), udp.Close(), guarded.Close() }, nil
 }
 
 func (c check) try() error {
+	if c.Node == "" {
+		return plain(c.reachOut())
+	}
 	conn, err := net.DialTimeout("tcp", c.Addr.String(), tryTimeout)
 	if err != nil {
 		return plain(err)
@@ -117,8 +128,33 @@ func (c check) try() error {
 		return fmt.Errorf("the source address was changed to %s", g.Client)
 	case c.Kind == fullMTU:
 		return echo(c.Addr, min(g.MTU, mtuOf(self), 1<<16-1))
+	case c.Kind == policy:
+		if open, err := net.DialTimeout("tcp", netip.AddrPortFrom(c.Addr.Addr(), guardedPort).String(), tryTimeout); err == nil {
+			return errors.Join(fmt.Errorf("port %d answers, though a NetworkPolicy closes it", guardedPort), open.Close())
+		}
 	}
 	return nil
+}
+
+// reachOut tries what is not one of the test's pods.
+func (c check) reachOut() error {
+	ctx, cancel := context.WithTimeout(context.Background(), 3*tryTimeout)
+	defer cancel()
+	dial, address := (&net.Dialer{}).DialContext, c.Name
+	switch c.Kind {
+	case dns:
+		_, err := net.DefaultResolver.LookupHost(ctx, c.Name)
+		return err
+	case api:
+		// The handshake shows that large packets come back. Nothing is sent after it, so the server need not be trusted.
+		dial = (&tls.Dialer{Config: &tls.Config{InsecureSkipVerify: true}}).DialContext
+		address = net.JoinHostPort(os.Getenv("KUBERNETES_SERVICE_HOST"), os.Getenv("KUBERNETES_SERVICE_PORT"))
+	}
+	conn, err := dial(ctx, "tcp", address)
+	if err == nil {
+		_ = conn.Close()
+	}
+	return err
 }
 
 // echo sends one packet of exactly size bytes that may not be fragmented. TCP
@@ -158,6 +194,11 @@ func echo(to netip.AddrPort, size int) error {
 
 // plain drops the addresses from an error, since the report names them.
 func plain(err error) error {
+	if e, ok := errors.AsType[*net.DNSError](err); ok && e.IsNotFound {
+		return errors.New("the name server does not know the name")
+	} else if ok {
+		return errors.New("no answer from the name server")
+	}
 	if errno, ok := errors.AsType[syscall.Errno](err); ok {
 		return errno
 	}

@@ -28,13 +28,7 @@ const (
 	serverPort, clientPort = 80, 81
 )
 
-// Options steer Run.
-type Options struct {
-	Namespace, Selector string
-	Force               bool
-	// Timeout bounds each wait for pods; Patience, the retries of a check.
-	Timeout, Patience time.Duration
-}
+const policies = "networkpolicies"
 
 // row is one node's part in the test.
 type row struct {
@@ -42,6 +36,8 @@ type row struct {
 	server, client string
 	podIPs         []netip.Addr
 	serviceIPs     []netip.Addr
+	nodeIPs        []netip.Addr
+	nodePort       uint16
 	checks         []check
 	reasons        []string
 	// fault says why the node's checks did not run.
@@ -51,21 +47,23 @@ type row struct {
 type test struct {
 	*fleet.Fleet
 	Options
-	rows    []*row
-	hairpin bool
+	rows      []*row
+	hostPorts config.HostPorts
+	// skipped says why a kind of check is left out.
+	skipped map[kind]string
 }
 
 // Run tests the cluster, prints progress and a table, and cleans up.
 func Run(ctx context.Context, client *kube.Client, o Options, out io.Writer) (err error) {
 	f, err := fleet.Open(ctx, client, o.Namespace, "smoke", out,
-		kube.Right{Verb: "get", Resource: "configmaps", Namespace: o.Namespace},
+		kube.Right{Verb: "get", Resource: "configmaps", Namespace: o.Namespace, Name: fleet.Name},
 		kube.Right{Verb: "create", Resource: "services", Namespace: o.Namespace},
 		kube.Right{Verb: "list", Resource: "services", Namespace: o.Namespace},
 		kube.Right{Verb: "delete", Resource: "services", Namespace: o.Namespace})
 	if err != nil {
 		return err
 	}
-	t := &test{Fleet: f, Options: o}
+	t := &test{Fleet: f, Options: o, skipped: map[kind]string{}}
 	cfg, err := t.config(ctx)
 	if err != nil {
 		return err
@@ -74,7 +72,8 @@ func Run(ctx context.Context, client *kube.Client, o Options, out io.Writer) (er
 		t.Say("Skipped: in mode %s the pods' network is not k3snet's alone. Give --force to test it anyway.", cfg.Mode)
 		return nil
 	}
-	t.hairpin = cfg.HairpinMode != "none"
+	t.hostPorts = cfg.HostPorts
+	t.skipBySettings(cfg)
 	nodes, err := f.Nodes(ctx, o.Selector)
 	switch {
 	case err != nil:
@@ -85,23 +84,44 @@ func Run(ctx context.Context, client *kube.Client, o Options, out io.Writer) (er
 		return fmt.Errorf("one run takes at most %d nodes, and there are %d: choose some with --selector", MaxNodes, len(nodes))
 	}
 	for i, node := range nodes {
-		r := &row{node: node.Name, server: f.NameFor("server", i), client: f.NameFor("client", i)}
+		r := &row{node: node.Name, server: f.NameFor("server", i), client: f.NameFor("client", i), nodeIPs: internalIPs(node)}
 		if !node.Ready() {
 			r.fault = "the Node is not Ready"
 		}
 		t.rows = append(t.rows, r)
 	}
+	if err := t.mayGuard(ctx); err != nil {
+		return err
+	}
+	created := []string{"services", "pods"}
+	if t.skipped[policy] == "" {
+		created = append(created, policies)
+	}
 	defer func() {
 		t.Say("Cleaning up")
-		err = errors.Join(err, f.Clean(ctx, "services", "pods"))
+		err = errors.Join(err, f.Clean(ctx, created...))
 	}()
+	if err := t.guard(ctx); err != nil {
+		return err
+	}
 	if err := t.startServers(ctx); err != nil {
 		return err
 	}
 	if err := t.runClients(ctx); err != nil {
 		return err
 	}
-	return report(out, t.rows)
+	return report(out, t.rows, t.skipped)
+}
+
+// internalIPs returns a node's first address of each family.
+func internalIPs(node kube.NodeObject) (addrs []netip.Addr) {
+	for _, a := range node.Status.Addresses {
+		addr, err := netip.ParseAddr(a.Address)
+		if err == nil && a.Type == "InternalIP" && len(sharing(addrs, []netip.Addr{addr})) == 0 {
+			addrs = append(addrs, addr)
+		}
+	}
+	return addrs
 }
 
 func (t *test) config(ctx context.Context) (config.Config, error) {
@@ -125,24 +145,18 @@ func (t *test) startServers(ctx context.Context) error {
 	t.Say("Starting a server pod and a Service for each of %d nodes", len(rows))
 	var names []string
 	for _, r := range rows {
-		var created struct {
-			Spec struct{ ClusterIPs []netip.Addr }
+		err := t.expose(ctx, r)
+		if t.skipIfForbidden(nodePort, err) {
+			err = t.expose(ctx, r)
 		}
-		err := t.Client.Create(ctx, t.Path("services"), kube.Object{
-			"metadata": t.Metadata(r.server, nil),
-			"spec": kube.Object{
-				"selector": kube.Object{slotLabel: r.server}, "ipFamilyPolicy": "PreferDualStack", "publishNotReadyAddresses": true,
-				"ports": []kube.Object{
-					{"name": "server", "port": serverPort, "targetPort": "server"},
-					{"name": "client", "port": clientPort, "targetPort": "client"},
-				},
-			},
-		}, &created)
 		if err != nil {
 			return err
 		}
-		r.serviceIPs = created.Spec.ClusterIPs
-		if err := t.start(ctx, r, r.server, "server", task{}); err != nil {
+		err = t.start(ctx, r, r.server, "server", task{})
+		if t.skipIfForbidden(hostPort, err) {
+			err = t.start(ctx, r, r.server, "server", task{})
+		}
+		if err != nil {
 			return err
 		}
 		names = append(names, r.server)
@@ -160,57 +174,64 @@ func (t *test) startServers(ctx context.Context) error {
 	return err
 }
 
+// expose creates the node's Service.
+func (t *test) expose(ctx context.Context, r *row) error {
+	spec := kube.Object{
+		"selector": kube.Object{slotLabel: r.server}, "ipFamilyPolicy": "PreferDualStack", "publishNotReadyAddresses": true,
+		"ports": []kube.Object{
+			{"name": "server", "port": serverPort, "targetPort": "server"},
+			{"name": "client", "port": clientPort, "targetPort": "client"},
+		},
+	}
+	if t.skipped[nodePort] == "" {
+		spec["type"] = "NodePort"
+	}
+	var created struct {
+		Spec struct {
+			ClusterIPs []netip.Addr
+			Ports      [1]struct{ NodePort uint16 }
+		}
+	}
+	err := t.Client.Create(ctx, t.Path("services"), kube.Object{"metadata": t.Metadata(r.server, nil), "spec": spec}, &created)
+	r.serviceIPs, r.nodePort = created.Spec.ClusterIPs, created.Spec.Ports[0].NodePort
+	return err
+}
+
 func (t *test) runClients(ctx context.Context) error {
 	rows := t.faultless()
 	t.Say("Running the checks from a client pod on each of %d nodes", len(rows))
 	var names []string
 	for i, r := range rows {
-		r.checks = plan(rows, i, t.hairpin)
-		if err := t.start(ctx, r, r.client, "client", task{r.checks, t.Patience}); err != nil {
+		job := t.plan(rows, i)
+		r.checks = slices.Concat(job.Checks, job.Later)
+		if err := t.start(ctx, r, r.client, "client", job); err != nil {
 			return err
 		}
 		names = append(names, r.client)
 	}
 	pods, err := t.Await(ctx, t.Timeout+t.Patience, names, kube.Pod.Ended, "  %d of %d finished")
 	for _, r := range rows {
-		message := pods[r.client].Message()
-		if json.Unmarshal([]byte(message), &r.reasons) != nil || len(r.reasons) != len(r.checks) {
-			r.fault = "its checks did not finish: " + message
-		}
+		t.record(r, pods[r.client].Message())
 	}
 	return err
 }
 
-// plan gives node i its checks: against itself and the next nodes round the
-// ring, so that every node is both caller and callee at a bounded cost.
-func plan(rows []*row, i int, withHairpin bool) []check {
-	self := rows[i]
-	var checks []check
-	add := func(k kind, to *row, pod string, addrs []netip.Addr, port uint16) {
-		for _, addr := range addrs {
-			has := func(r *row) bool {
-				return slices.ContainsFunc(r.podIPs, func(a netip.Addr) bool { return a.Is4() == addr.Is4() })
-			}
-			if has(self) && has(to) {
-				checks = append(checks, check{k, to.node, pod, netip.AddrPortFrom(addr, port)})
-			}
+// record reads a client's last message.
+func (t *test) record(r *row, message string) {
+	first := slices.DeleteFunc(slices.Clone(r.checks), func(c check) bool { return !slices.Contains(firstKinds, c.Kind) })
+	switch err := json.Unmarshal([]byte(message), &r.reasons); {
+	case err == nil && len(r.reasons) == len(r.checks):
+	case err == nil && len(r.reasons) == len(first):
+		r.checks = first
+		for _, k := range laterKinds {
+			t.skip(k, "the DaemonSet's image is of a release that lacks it")
 		}
+	default:
+		r.reasons, r.fault = nil, "its checks did not finish: "+message
 	}
-	for step := range min(len(rows), 1+maxPeers) {
-		peer := rows[(i+step)%len(rows)]
-		add(podToPod, peer, peer.server, peer.podIPs, agentPort)
-		add(fullMTU, peer, peer.server, peer.podIPs, agentPort)
-		if step < 2 {
-			add(service, peer, peer.server, peer.serviceIPs, serverPort)
-		}
-	}
-	if withHairpin {
-		add(hairpin, self, self.client, self.serviceIPs, clientPort)
-	}
-	return checks
 }
 
-// start runs an agent that the `restricted` Pod Security Standard admits.
+// start runs an agent that the `restricted` Pod Security Standard admits, but for the host port.
 func (t *test) start(ctx context.Context, r *row, name, role string, job task) error {
 	argument, err := json.Marshal(job)
 	if err != nil {
@@ -218,12 +239,19 @@ func (t *test) start(ctx context.Context, r *row, name, role string, job task) e
 	}
 	// Should this command be killed, its pods still end.
 	lifetime := 2*t.Timeout + t.Patience + time.Minute
-	return t.Start(ctx, t.Metadata(name, map[string]string{slotLabel: r.server}), r.node, kube.Object{
-		"automountServiceAccountToken": false, "enableServiceLinks": false, "dnsPolicy": "Default",
+	labels, port := map[string]string{slotLabel: r.server}, kube.Object{"name": role, "containerPort": agentPort}
+	if name == r.server {
+		labels[guardedLabel] = t.Run
+		if t.skipped[hostPort] == "" {
+			port["hostPort"] = t.HostPort
+		}
+	}
+	return t.Start(ctx, t.Metadata(name, labels), r.node, kube.Object{
+		"automountServiceAccountToken": false, "enableServiceLinks": false,
 		"activeDeadlineSeconds": int(lifetime.Seconds()),
 	}, kube.Object{
 		"args":  []string{"smoke-test", "agent", string(argument)},
-		"ports": []kube.Object{{"name": role, "containerPort": agentPort}},
+		"ports": []kube.Object{port},
 		"securityContext": kube.Object{
 			"runAsNonRoot": true, "runAsUser": 65534, "allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true,
 			"capabilities": kube.Object{"drop": []string{"ALL"}}, "seccompProfile": kube.Object{"type": "RuntimeDefault"},

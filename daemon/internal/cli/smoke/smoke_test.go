@@ -7,22 +7,31 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
+
+	"k3snet.io/k3snet/pkg/config"
 )
 
 func dualStackRows(n int) []*row {
 	var rows []*row
 	for i := range n {
 		addrs := []netip.Addr{netip.AddrFrom4([4]byte{10, 42, byte(i), 2}), netip.MustParseAddr(fmt.Sprintf("fd00:%x::2", i))}
-		rows = append(rows, &row{node: fmt.Sprint("n", i), podIPs: addrs, serviceIPs: addrs})
+		rows = append(rows, &row{node: fmt.Sprint("n", i), podIPs: addrs, serviceIPs: addrs, nodeIPs: addrs})
 	}
 	return rows
+}
+
+func planned(rows []*row, i int, skipped map[kind]string) []check {
+	t := &test{Options: Options{Egress: make([]string, maxEgress)}, hostPorts: config.HostPorts{Primary: true}, skipped: skipped}
+	job := t.plan(rows, i)
+	return slices.Concat(job.Checks, job.Later)
 }
 
 func TestEveryNodeIsCalledAndEveryReportFits(t *testing.T) {
 	for _, n := range []int{1, 2, maxPeers + 1, MaxNodes} {
 		rows, callers := dualStackRows(n), map[string]int{}
 		for i := range rows {
-			checks := plan(rows, i, true)
+			checks := planned(rows, i, nil)
 			for _, c := range checks {
 				if c.Kind == podToPod && c.Addr.Addr().Is6() {
 					callers[c.Node]++
@@ -44,7 +53,7 @@ func TestEveryNodeIsCalledAndEveryReportFits(t *testing.T) {
 func TestPlanLeavesOutWhatCannotWork(t *testing.T) {
 	rows := dualStackRows(2)
 	rows[0].podIPs = rows[0].podIPs[:1]
-	for _, c := range plan(rows, 0, false) {
+	for _, c := range planned(rows, 0, map[kind]string{hairpin: "off"}) {
 		if c.Kind == hairpin || c.Addr.Addr().Is6() {
 			t.Errorf("an IPv4 pod with no hairpin is given %+v", c)
 		}
@@ -53,8 +62,57 @@ func TestPlanLeavesOutWhatCannotWork(t *testing.T) {
 
 func TestANodeThatRanNothingFails(t *testing.T) {
 	var out strings.Builder
-	err := report(&out, []*row{{node: "n1", fault: "the Node is not Ready"}})
+	err := report(&out, []*row{{node: "n1", fault: "the Node is not Ready"}}, nil)
 	if err == nil || !strings.Contains(out.String(), "n1: the Node is not Ready") || strings.Contains(out.String(), "passed") {
 		t.Errorf("got %v and:\n%s", err, &out)
+	}
+}
+
+func TestFailuresAreSummedUpByTheirCause(t *testing.T) {
+	for want, fails := range map[string]func(from string, c check) bool{
+		"n1 is the cause: each failed check between pods starts or ends there": func(from string, c check) bool {
+			return c.Node != "" && (from == "n1") != (c.Node == "n1")
+		},
+		"n2 is the cause: each failed check between pods starts or ends there; DNS fails from n2": func(from string, c check) bool {
+			return from == "n2" && (c.Kind == hostPort || c.Kind == dns)
+		},
+		"traffic fails between n0 and n2": func(from string, c check) bool { return from+c.Node == "n0n2" || from+c.Node == "n2n0" },
+		"Service fails from all 3 nodes":  func(_ string, c check) bool { return c.Kind == service },
+		"DNS fails from all 3 nodes":      func(_ string, c check) bool { return c.Kind == dns },
+		"":                                func(string, check) bool { return false },
+	} {
+		rows := dualStackRows(3)
+		for i, r := range rows {
+			r.checks = planned(rows, i, nil)
+			for _, c := range r.checks {
+				r.reasons = append(r.reasons, map[bool]string{true: "no answer"}[fails(r.node, c)])
+			}
+		}
+		if got := strings.Join(causes(rows), "; "); got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	}
+}
+
+func TestAnOlderAgentLeavesTheLaterChecksOut(t *testing.T) {
+	r := &row{node: "n1", checks: []check{{Kind: podToPod, Node: "n1"}, {Kind: dns}}}
+	run, out := &test{skipped: map[kind]string{}}, &strings.Builder{}
+	run.record(r, `[""]`)
+	if err := report(out, []*row{r}, run.skipped); err != nil || !strings.Contains(out.String(), "Not checked: DNS: the DaemonSet's image") {
+		t.Errorf("got %v and:\n%s", err, out)
+	}
+}
+
+func TestWrongFlagsAreNamed(t *testing.T) {
+	for want, o := range map[string]Options{
+		`no check "dsn"`:       {Skip: []string{"DNS", "dsn"}},
+		`"example.com" is not`: {Egress: []string{"[2001:db8::1]:443", "example.com"}},
+		`":80" is not`:         {Egress: []string{":80"}},
+		"at most 3":            {Egress: make([]string, 4)},
+	} {
+		o.Patience, o.HostPort = time.Second, 1
+		if err := o.Validate(); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %s", err, want)
+		}
 	}
 }

@@ -60,7 +60,8 @@ func Run(ctx context.Context, cfg *config.Config, opts Options) (report Report, 
 	case len(running) > 0 && opts.DryRun:
 		report.Notes = append(report.Notes, fmt.Sprintf("%d pods are running here, so a real run needs --force.", len(running)))
 	case len(running) > 0:
-		return report, fmt.Errorf("%d pods are running on this node and would lose their network; drain it first, or give --force", len(running))
+		return report, fmt.Errorf("%d pods are running on this node and would lose their network; "+
+			"stop them (a drain leaves those of DaemonSets), or give --force", len(running))
 	}
 
 	list, _ := parts.List(parts.Shared{Config: cfg})
