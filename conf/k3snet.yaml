@@ -1,4 +1,4 @@
-# k3snet, for kubectl apply. See docs/install.md.
+# k3snet, for kubectl apply. "helm install --take-ownership --server-side=false" adopts it. See docs/install.md.
 # Generated from conf/chart by "make manifests".
 ---
 apiVersion: v1

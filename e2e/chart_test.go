@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/yaml"
 
@@ -122,10 +123,43 @@ func TestChartRefusesWhatItWouldIgnore(t *testing.T) {
 		"args={--cni-bin-dir=/x}":                                   "belongs under config",
 		"config.health.bind={eth1}":                                 "the kubelet probes",
 		"config.networkPolicy=false,config.networkPolicyAudit=true": "need config.networkPolicy=true",
+		"config.fastpath=true":                                      "'fastpath' not allowed",
+		"config.backend=wireguard":                                  "needs config.clusterCIDRs",
+		"config.vxlan.port=70000":                                   "/config/vxlan/port",
+		"config.clusterCIDRs={10.42.0.1/16}":                        "10.42.0.1/16 has host bits set",
+		"config.mode=custom,conflist=x":                             "installs no conflist",
+		"metrics.enabled=true,config.metrics.bind={localhost}":      "holds only loopback",
+		"metrics.podMonitor.enabled=true,hostInstall=true":          "there are none",
+		"podLabels.app\\.kubernetes\\.io/name=x":                    "selects the pods",
+		"image.digest=abc":                                          "/image/digest",
 		"kubeAPIURL=192.168.0.1:6443":                               "kubeAPIURL",
 	} {
 		if out, err := renderChart(t, values); err == nil || !strings.Contains(out, want) {
 			t.Errorf("%s: got %v, want an error about %q:\n%.500s", values, err, want, out)
 		}
+	}
+}
+
+func TestChartShapesThePod(t *testing.T) {
+	t.Parallel()
+	digest := "sha256:" + strings.Repeat("a", 64)
+	text, err := renderChart(t, "image.digest="+digest+",podLabels.team=net,extraEnv[0].name=FLANNELD_BGP_ASN,extraEnv[0].value=as1,"+
+		"config.bgp.peers={gateway=2},affinity.nodeAffinity.preferredDuringSchedulingIgnoredDuringExecution[0].weight=7,"+
+		"metrics.enabled=true,config.metrics.port=9000")
+	if err != nil {
+		t.Fatalf("%v: %s", err, text)
+	}
+	pod := chartObjects[appsv1.DaemonSet](t, text, "DaemonSet")[0].Spec.Template
+	for _, c := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
+		if c.Image != "localhost/k3snet@"+digest || !slices.Contains(c.Env, corev1.EnvVar{Name: "FLANNELD_BGP_ASN", Value: "as1"}) {
+			t.Errorf("%s runs %s with %v", c.Name, c.Image, c.Env)
+		}
+	}
+	if pod.Labels["team"] != "net" || pod.Spec.Affinity.NodeAffinity.PreferredDuringSchedulingIgnoredDuringExecution[0].Weight != 7 ||
+		!slices.Equal(pod.Spec.Containers[0].Ports, []corev1.ContainerPort{{Name: "metrics", ContainerPort: 9000}}) {
+		t.Errorf("the pod is %v", pod)
+	}
+	if strings.Contains(text, "helm.sh/hook") {
+		t.Error("with no cluster to talk to, the chart has hooks, which kubectl would apply for good")
 	}
 }

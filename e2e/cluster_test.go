@@ -49,9 +49,7 @@ func TestCluster(t *testing.T) {
 			s.checkTraffic()
 			checkDoctorInPods(c)
 			checkClusterUpgrade(t, s, run.proxy)
-			out, err := c.Command("smoke-test")
-			c.Must(err)
-			wantPrinted(t, out.Stdout, `n1 +ok 4/4 +ok 4/4 +ok 2/2 +ok 4/4`, `n2 +ok 4/4 +ok 4/4 +ok 2/2 +ok 4/4`)
+			checkSmokeTest(t, s)
 			for _, check := range run.more {
 				check(t, s)
 			}
@@ -73,7 +71,7 @@ func dropForwarded(n *lab.Node, flavour string) {
 func TestClusterByHelm(t *testing.T) {
 	c := lab.NewCluster(t, lab.ClusterOptions{Nodes: 2, ProxyMode: "none"})
 	helm := func(args ...string) {
-		_, err := c.API.Exec(lab.Cmd{Args: append([]string{"helm", "--namespace=net"}, args...), Env: c.AdminEnv()})
+		_, err := c.Helm("net", args...)
 		c.Must(err)
 	}
 	before := clusterState(c)
@@ -81,7 +79,8 @@ func TestClusterByHelm(t *testing.T) {
 	c.Kubectl("create", "namespace", "net")
 	c.Kubectl("create", "secret", "generic", "psk", "-n", "net", "--from-literal=psk="+strings.Repeat("A", 42)+"E=")
 	helm("install", "network", lab.Root()+"/conf/chart", "--set", "dacOverride=true,kubeAPIURL="+c.API.URL(),
-		"--set", "config.backend=wireguard,config.clusterCIDRs={10.42.0.0/16},wireguard.pskSecret=psk")
+		"--set", "config.backend=wireguard,config.clusterCIDRs={10.42.0.0/16},wireguard.pskSecret=psk",
+		"--set", "metrics.enabled=true,test.args={--skip=service,--skip=hairpin,--skip=nodeport,--skip=dns,--skip=api}")
 	a, b := c.CreatePod(c.Nodes[0], "a"), c.CreatePod(c.Nodes[1], "b")
 	c.WaitRollout("net", "k3snet")
 	a.Wait()
@@ -91,12 +90,10 @@ func TestClusterByHelm(t *testing.T) {
 	if device, err := a.Node.RouteDevice(b.IP(lab.V4)); device != "k3snet-wg" {
 		t.Errorf("pod traffic goes by %q: %v", device, err)
 	}
-	out, _ := c.Command("uninstall", "cluster")
-	wantPrinted(t, out.Stderr, "give --namespace")
-	out, err := c.Command("uninstall", "cluster", "--namespace=net", "--force")
-	c.Must(err)
-	wantPrinted(t, out.Stdout, "helm uninstall")
+	checkMetricsFromOutside(t, c)
+	checkHelmTest(t, c)
 	helm("uninstall", "network")
+	checkUninstallAfterHelm(t, c)
 	c.Must(clusterState(c).Equal(before))
 }
 
@@ -332,37 +329,6 @@ func checkDaemonToken(t *testing.T, s *clusterScene) {
 	}
 }
 
-func checkSmokeTestFailures(t *testing.T, s *clusterScene) {
-	out, _ := s.Command("smoke-test", "--kubeconfig="+s.API.Kubeconfig("nobody"))
-	wantPrinted(t, out.Stderr, "nothing was done", "create pods in kube-system", "list nodes cluster-wide")
-
-	n2 := s.Nodes[1]
-	n2.NFT(`table inet fault { chain in {
-		type filter hook prerouting priority -400
-		udp dport 8472 meta nfproto ipv4 drop
-		udp dport 8472 meta length > 1499 drop
-	}; }`)
-	config := s.Kubectl("get", "configmap", "k3snet", "-n", "kube-system", "-o", `jsonpath={.data.config\.yaml}`)
-	setConfig := func(text string) {
-		s.API.Request("PATCH", "/api/v1/namespaces/kube-system/configmaps/k3snet", map[string]any{"data": map[string]string{"config.yaml": text}}, nil)
-	}
-	setConfig(strings.Replace(config, "mode: k3snet", "mode: custom", 1))
-	out, err := s.Command("smoke-test")
-	s.Must(err)
-	wantPrinted(t, out.Stdout, "^Skipped: in mode custom")
-	out, _ = s.Command("smoke-test", "--force", "--check-timeout=12s")
-	if out.Code != 1 {
-		t.Errorf("with UDP 8472 blocked, smoke-test exits with %d", out.Code)
-	}
-	wantPrinted(t, out.Stdout, `n1 +FAILED 1/4 +FAILED 1/4 +ok 2/2 +FAILED 2/4`,
-		`n1 -> n2, pod to pod \(10\..*\): no answer`, `n1 -> n2, full MTU \(fd00:.*\): small packets pass`)
-	setConfig(config)
-	n2.NFT("delete table inet fault")
-	if left := s.Kubectl("get", "pods,services", "-A", "-l", "k3snet.io/run", "-o", "name"); left != "" {
-		t.Errorf("smoke-test left %s", left)
-	}
-}
-
 // clusterState leaves out what Kubernetes itself keeps, and forwarding, which
 // stays on, as does the accept_ra that keeps a forwarding host's IPv6 route.
 func clusterState(c *lab.Cluster) (state lab.Snapshot) {
@@ -384,7 +350,7 @@ func clusterState(c *lab.Cluster) (state lab.Snapshot) {
 			state = append(state, n.Name+": "+line)
 		}
 	}
-	kinds := "daemonsets,pods,serviceaccounts,configmaps,roles,rolebindings,clusterroles,clusterrolebindings,validatingadmissionpolicies,validatingadmissionpolicybindings"
+	kinds := "daemonsets,pods,serviceaccounts,configmaps,secrets,roles,rolebindings,clusterroles,clusterrolebindings,validatingadmissionpolicies,validatingadmissionpolicybindings"
 	return append(state, lab.Snapshot(strings.Fields(c.Kubectl("get", kinds, "-A", "-o", "name"))).Matching("k3snet")...)
 }
 

@@ -9,6 +9,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"k3snet.io/k3snet/e2e/internal/lab"
+	"k3snet.io/k3snet/pkg/config"
 )
 
 func TestMigrate(t *testing.T) {
@@ -89,10 +90,18 @@ func migrateAndRollBack(t *testing.T, flannel lab.Flannel) {
 		return p
 	}
 
-	t.Log("the manifest, whose settings are not flannel's, rolls out and changes nothing")
+	helm := func(verb string, args ...string) string {
+		t.Helper()
+		r, err := c.Helm("kube-system", append([]string{verb, "k3snet", lab.Root() + "/conf/chart"}, args...)...)
+		c.Must(err)
+		c.WaitRollout("kube-system", "k3snet")
+		return r.Stdout
+	}
+
+	t.Log("the chart, whose settings are not flannel's, rolls out and changes nothing")
 	network := func() lab.Snapshot { return n1.Kernel().Without(`KUBE-|^nft table ip6? \w+ chain [A-Z]+ \d`) }
 	before := network()
-	c.Install()
+	helm("install")
 	c.Must(network().Equal(before))
 	objectsBefore := objects()
 	migrate("To k3snet, 3 nodes: n1 n2 n3", "--dry-run")
@@ -117,6 +126,19 @@ func migrateAndRollBack(t *testing.T, flannel lab.Flannel) {
 	newPod(n2)
 	migrate("k3snet has taken over")
 	migrate("Nothing to do")
+
+	t.Log("helm upgrade keeps what migrate has set")
+	settings := func() config.Config {
+		cfg, err := config.Parse([]byte(c.Kubectl("get", "configmap", "k3snet", "-n", "kube-system", "-o", `jsonpath={.data.config\.yaml}`)))
+		c.Must(err)
+		return cfg
+	}
+	want := settings()
+	want.Verbosity = 1
+	wantPrinted(t, helm("upgrade", "--set", "config.verbosity=1"), `(?s)from .migrate. were kept.*clusterCIDRs`)
+	if got := settings(); got.Redacted() != want.Redacted() {
+		t.Errorf("the settings are\n%s\nwant\n%s", got.Redacted(), want.Redacted())
+	}
 	ours := newPod(n3, lab.WithHostPort(8082), shaped)
 	for _, n := range c.Nodes {
 		wantNone(n, "flannel's state", flannelsState)

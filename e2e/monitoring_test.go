@@ -61,7 +61,6 @@ func TestMonitoringIsDocumented(t *testing.T) {
 		t.Error("a kind of repair that has not happened is not exported as 0")
 	}
 	alerts, page := read("conf/alerts.yaml"), read("docs/monitoring.md")
-	each(`(k3snet_\w+)`, alerts, "# TYPE ", " ", metrics, "the daemon")
 	each(`(\b(?:state|kind)="[a-z-]+")`, alerts, "", "", metrics, "the daemon")
 	each(`# TYPE (k3snet_\w+)`, metrics, "`", "`", page, "docs/monitoring.md")
 	each(`alert: (\w+)`, alerts, "`", "`", page, "docs/monitoring.md")

@@ -4,6 +4,8 @@ image:
   repository: localhost/k3snet
   # Empty means the chart's appVersion.
   tag: ""
+  # sha256:..., as `make image` prints it. It wins over the tag.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -13,10 +15,11 @@ imagePullSecrets: []
 # and `cni.binDir` and `cni.confDir` move the host paths.
 # `networkPolicy: true` adds the right to read Pods, Namespaces and policies.
 # If that key is not given, an installation turns it on (but not with
-# k3sDataDir or hostInstall), and an upgrade leaves it as it is.
+# k3sDataDir or hostInstall), and an upgrade leaves it as it is. The keys that
+# `migrate` has set stay as they are too, unless they are given here.
 config:
   mode: k3snet
-  backend: vxlan
+  # backend: vxlan
   hostPortAddresses: [all]
 
 # The API server's address, such as https://10.0.0.1:6443, for nodes with no
@@ -25,6 +28,9 @@ kubeAPIURL: ""
 
 # Node-specific flags for the installer and the daemon, such as --iface=eth1.
 args: []
+
+# Further variables for both, as in a container's `env`.
+extraEnv: []
 
 # A conflist to use in place of the generated one.
 conflist: ""
@@ -57,6 +63,28 @@ admissionPolicy: true
 # Render only an account and its rights, for daemons installed by install.sh.
 hostInstall: false
 
+metrics:
+  # Serve /metrics beyond loopback, on a port named `metrics`: on all of the
+  # node's addresses, or on those in config.metrics.bind. There is no login.
+  enabled: false
+  # For the Prometheus Operator. The PodMonitor implies `enabled` above.
+  podMonitor:
+    enabled: false
+    labels: {}
+    interval: 30s
+  prometheusRule:
+    enabled: false
+    labels: {}
+  # dashboard.json in a ConfigMap, with the label that Grafana's sidecar seeks.
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"
+
+test:
+  # Flags of smoke-test for `helm test`, such as --egress=example.com:443.
+  args: []
+
 resources:
   requests:
     cpu: 50m
@@ -65,6 +93,8 @@ nodeSelector:
   kubernetes.io/os: linux
 tolerations:
   - operator: Exists
+affinity: {}
 priorityClassName: system-node-critical
 podAnnotations: {}
+podLabels: {}
 maxUnavailable: 1

@@ -1,5 +1,5 @@
 # For "promtool test rules". Node a is healthy, b has every fault that leaves
-# it ready, c is not ready, and d does not answer.
+# it ready, c is not ready, and d does not answer. x is cut off, and blames the others.
 rule_files: [../../conf/alerts.yaml]
 tests:
   - interval: 1m
@@ -16,10 +16,15 @@ tests:
       - {series: 'k3snet_condition{job="k3snet", instance="c", name="Tunnels"}', values: 0x40}
       - {series: 'k3snet_peers{job="k3snet", instance="a", state="ok"}', values: 3x40}
       - {series: 'k3snet_peers{job="k3snet", instance="a", state="skipped"}', values: 0x40}
-      - {series: 'k3snet_peers{job="k3snet", instance="b", state="blocked"}', values: 1x40}
-      - {series: 'k3snet_peers{job="k3snet", instance="b", state="mtu"}', values: 1x40}
-      - {series: 'k3snet_peers{job="k3snet", instance="b", state="down"}', values: 1x40}
-      - {series: 'k3snet_peers{job="k3snet", instance="c", state="down"}', values: 1x40}
+      - {series: 'k3snet_peers{job="k3snet", instance="b", state="waiting"}', values: 1x40}
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="a", peer="x", state="blocked"}', values: 1x40}
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="b", peer="x", state="blocked"}', values: 1x40}
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="c", peer="x", state="blocked"}', values: 1x40}
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="x", peer="a", state="blocked"}', values: 1x40}
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="x", peer="b", state="blocked"}', values: 1x40}
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="b", peer="c", state="mtu"}', values: 1x40}
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="b", peer="d", state="down"}', values: 1x40}
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="c", peer="d", state="down"}', values: 1x40}
       - {series: 'k3snet_addresses_used{job="k3snet", instance="a", cidr="x"}', values: 110x40}
       - {series: 'k3snet_addresses_free{job="k3snet", instance="a", cidr="x"}', values: 143x40}
       - {series: 'k3snet_addresses_used{job="k3snet", instance="b", cidr="y"}', values: 240x40}
@@ -33,15 +38,16 @@ tests:
       - expr: count(ALERTS{alertstate="firing"})
         eval_time: 4m
         exp_samples: []
-      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+      - expr: count by (alertname, instance, peer) (ALERTS{alertstate="firing"})
         eval_time: 35m
         exp_samples:
           - {labels: '{alertname="K3snetDaemonDown", instance="d"}', value: 1}
           - {labels: '{alertname="K3snetNotReady", instance="c"}', value: 1}
           - {labels: '{alertname="K3snetConditionFailing", instance="b"}', value: 1}
-          - {labels: '{alertname="K3snetPeersBlocked"}', value: 1}
-          - {labels: '{alertname="K3snetLargePacketsLost"}', value: 1}
+          - {labels: '{alertname="K3snetPeersBlocked", peer="x"}', value: 1}
+          - {labels: '{alertname="K3snetLargePacketsLost", peer="c"}', value: 1}
           - {labels: '{alertname="K3snetPeersUnrouted"}', value: 1}
+          - {labels: '{alertname="K3snetPeersUnrouted", peer="d"}', value: 1}
           - {labels: '{alertname="K3snetAddressesNearlyExhausted", instance="b"}', value: 1}
           - {labels: '{alertname="K3snetRepeatedRepairs", instance="b"}', value: 1}
           - {labels: '{alertname="K3snetTrafficRefused", instance="b"}', value: 1}

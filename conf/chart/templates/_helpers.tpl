@@ -34,9 +34,45 @@ true
 {{- end -}}
 {{- end }}
 
+{{/* "true" if Helm talks to a cluster, which `helm template` does not. */}}
+{{- define "k3snet.online" -}}
+{{- if lookup "v1" "Namespace" "" "default" }}true{{ end -}}
+{{- end }}
+
+{{/* "true" if metrics are to be reached from other hosts. */}}
+{{- define "k3snet.metrics" -}}
+{{- if or (.Values.metrics).enabled ((.Values.metrics).podMonitor).enabled }}true{{ end -}}
+{{- end }}
+
+{{/* The settings in the cluster that `migrate` made, and that the values do not name. */}}
+{{- define "k3snet.migrated" -}}
+{{- $live := lookup "v1" "ConfigMap" .Release.Namespace "k3snet" -}}
+{{- $file := dig "data" "config.yaml" "" $live | fromYaml -}}
+{{- $kept := dict -}}
+{{- range dig "metadata" "annotations" "k3snet.io/migrated" "" $live | splitList "," | compact -}}
+{{- $path := splitList "." . -}}
+{{- $key := last $path -}}
+{{- $from := $file -}}
+{{- $given := $.Values.config -}}
+{{- if gt (len $path) 1 -}}
+{{- $from = get $file (first $path) | default dict -}}
+{{- $given = get $given (first $path) | default dict -}}
+{{- end -}}
+{{- if and (hasKey $from $key) (not (hasKey $given $key)) -}}
+{{- $setting := pick $from $key -}}
+{{- $_ := mergeOverwrite $kept (ternary (dict (first $path) $setting) $setting (gt (len $path) 1)) -}}
+{{- end -}}
+{{- end -}}
+{{- toYaml $kept -}}
+{{- end }}
+
 {{/* The versioned file. */}}
 {{- define "k3snet.config" -}}
-{{- $config := deepCopy .Values.config -}}
+{{- $config := mergeOverwrite (deepCopy .Values.config) (include "k3snet.migrated" . | fromYaml) -}}
+{{- $_ := set $config "backend" ($config.backend | default "vxlan") -}}
+{{- if and (include "k3snet.metrics" .) (not (hasKey ($config.metrics | default dict) "bind")) -}}
+{{- $_ := set $config "metrics" (set ($config.metrics | default dict) "bind" (list "all")) -}}
+{{- end -}}
 {{- if include "k3snet.networkPolicy" . -}}
 {{- $_ := set $config "networkPolicy" true -}}
 {{- end -}}
@@ -70,6 +106,8 @@ kind: DaemonConfiguration
 {{- end }}
 
 {{- define "k3snet.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- $version := print ":" (.Values.image.tag | default .Chart.AppVersion) -}}
+{{- with .Values.image.digest }}{{ $version = print "@" . }}{{ end -}}
+image: {{ print .Values.image.repository $version | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}

@@ -1,21 +1,22 @@
 {{- if not .Values.hostInstall }}
-{{- $config := .Values.config }}
-{{- $binDir := dig "cni" "binDir" "/opt/cni/bin" $config }}
-{{- $confDir := dig "cni" "confDir" "/etc/cni/net.d" $config }}
-{{- $keyDir := dig "wireguard" "keyFile" "/var/lib/k3snet/wireguard.key" $config | dir }}
-{{- $subnetDir := dig "subnetFile" "" $config | default "/run/flannel/subnet.env" | dir }}
+{{- $file := include "k3snet.config" . }}
+{{- $config := fromYaml $file }}
+{{- include "k3snet.check" (dict "config" $config "Values" .Values "metrics" (include "k3snet.metrics" .)) }}
+{{- $binDir := ($config.cni).binDir | default "/opt/cni/bin" }}
+{{- $confDir := ($config.cni).confDir | default "/etc/cni/net.d" }}
+{{- $keyDir := ($config.wireguard).keyFile | default "/var/lib/k3snet/wireguard.key" | dir }}
+{{- $subnetDir := $config.subnetFile | default "/run/flannel/subnet.env" | dir }}
 {{- $dirs := dict "cni-conf" $confDir "cni-state" "/var/lib/cni" "run" "/run/k3snet" "flannel" "/run/flannel" }}
 {{- range $name, $dir := dict "state" $keyDir "subnet" $subnetDir }}
 {{- if not (has $dir (values $dirs)) }}{{ $_ := set $dirs $name $dir }}{{ end }}
 {{- end }}
 {{- $k3sConfDir := "/var/lib/rancher/k3s/agent/etc/cni/net.d" }}
 {{- $k3s := and .Values.k3sDataDir (ne $confDir $k3sConfDir) }}
-{{- $tun := and (eq (dig "backend" "" $config) "wireguard") .Values.wireguard.userspaceFallback }}
+{{- $tun := and (eq $config.backend "wireguard") .Values.wireguard.userspaceFallback }}
 {{- $fastPath := dig "fastPath" false $config }}
-{{- $port := dig "health" "port" 9477 $config | int }}
-{{- $bind := dig "health" "bind" (list "127.0.0.1") $config }}
-{{- if and $port (not (or (has "127.0.0.1" $bind) (has "0.0.0.0" $bind))) }}
-{{- fail "config.health.bind must hold 127.0.0.1 or 0.0.0.0: the kubelet probes the daemon there" }}
+{{- $port := dig "port" 9477 ($config.health | default dict) | toString | trim | int }}
+{{- if hasKey (.Values.podLabels | default dict) "app.kubernetes.io/name" }}
+{{- fail "podLabels: app.kubernetes.io/name selects the pods, and cannot be changed" }}
 {{- end -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -34,9 +35,12 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: k3snet
+        {{- with .Values.podLabels }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       annotations:
         # The daemon reads its file once, so a change has to restart it.
-        k3snet.io/config-checksum: {{ print (include "k3snet.config" .) .Values.conflist | sha256sum | trunc 16 | quote }}
+        k3snet.io/config-checksum: {{ print $file .Values.conflist | sha256sum | trunc 16 | quote }}
         kubectl.kubernetes.io/default-container: k3snet
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
@@ -52,6 +56,10 @@ spec:
         {{- toYaml .Values.nodeSelector | nindent 8 }}
       tolerations:
         {{- toYaml .Values.tolerations | nindent 8 }}
+      {{- with .Values.affinity }}
+      affinity:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets:
         {{- toYaml . | nindent 8 }}
@@ -66,6 +74,10 @@ spec:
           args:
             - install
             {{- include "k3snet.args" . | nindent 12 }}
+          {{- with .Values.extraEnv }}
+          env:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
@@ -88,6 +100,13 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          {{- if include "k3snet.metrics" . }}
+          ports:
+            - {name: metrics, containerPort: {{ dig "port" 9477 $config.metrics | toString | trim | int }}}
+          {{- end }}
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
             {{- toYaml .Values.resources | nindent 12 }}

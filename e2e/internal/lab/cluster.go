@@ -138,6 +138,11 @@ func (c *Cluster) Command(args ...string) (Result, error) {
 	return c.API.Exec(Cmd{Args: append([]string{Binary(c.T, "k3snet-daemon")}, args...), Env: c.AdminEnv()})
 }
 
+// Helm runs helm as admin, in a namespace.
+func (c *Cluster) Helm(namespace string, args ...string) (Result, error) {
+	return c.API.Exec(Cmd{Args: append([]string{"helm", "--namespace=" + namespace}, args...), Env: c.AdminEnv()})
+}
+
 // Apply applies a manifest.
 func (c *Cluster) Apply(manifest string) {
 	c.T.Helper()
