@@ -44,26 +44,47 @@ lint:
 	golangci-lint run
 	shellcheck .ci/run daemon/internal/dataplane/speed/fastpath/bpf/*.sh *.sh scripts/*.sh e2e/internal/lab/*.sh conf/host/*.sh
 
-# Releases. ARCHES="amd64" builds for fewer processors.
+# Releases. ARCHES="amd64" builds for fewer processors, and PLUGINS="linux/amd64" the kubectl plugin for fewer systems.
 ARCHES ?= amd64 arm64 arm
+PLUGINS ?= linux/amd64 linux/arm64 linux/arm darwin/amd64 darwin/arm64 windows/amd64 windows/arm64
 IMAGE ?= $(shell sed -n '/ image: /{s/.*"\(.*\)"/\1/p;q}' conf/k3snet.yaml)
-.PHONY: cross image dist debs manifests
+.PHONY: release cross plugins image dist debs manifests
+
+# dist/release: all that a user downloads. Its image has the version as its tag, so that an upgrade replaces the pods.
+RELEASE_IMAGE = $(if $(filter file,$(origin IMAGE)),$(firstword $(subst :, ,$(IMAGE))):$(VERSION),$(IMAGE))
+BUILD_IMAGE = go run ./tools/image -arch '$(ARCHES)' $(if $(filter-out 0,$(PUSH)),-push)
+release: cross plugins
+	@scripts/tools.sh chart
+	@rm -rf dist/release && mkdir dist/release
+	@$(BUILD_IMAGE) -name '$(RELEASE_IMAGE)' $(IMAGEFLAGS) -o dist/release/k3snet-image.tar
+	@scripts/dist.sh dist/release '$(VERSION)' $(ARCHES) $(PLUGINS)
+	@scripts/release.sh '$(VERSION)' '$(RELEASE_IMAGE)'
+
+# The kubectl plugin, in dist/kubectl-OS-ARCH.
+plugins:
+	@set -e; for target in $(PLUGINS); do \
+		echo "building the kubectl plugin for $$target"; \
+		export GOOS=$${target%/*} GOARCH=$${target#*/} GOARM=7; \
+		go build -ldflags '$(LDFLAGS)' -o dist/kubectl-$$GOOS-$$GOARCH/ ./daemon/kubectl-k3snet; \
+		scripts/licenses.sh ./daemon/kubectl-k3snet >dist/kubectl-$$GOOS-$$GOARCH/THIRD-PARTY-LICENSES; \
+	done
 
 cross:
 	@set -e; for arch in $(ARCHES); do \
 		echo "building for $$arch"; \
 		export GOOS=linux GOARCH=$$arch GOARM=7; \
 		go build -ldflags '$(LDFLAGS)' -o dist/linux-$$arch/ ./plugins/k3snet ./daemon/k3snet-daemon; \
-		scripts/licenses.sh >dist/linux-$$arch/THIRD-PARTY-LICENSES; \
+		scripts/licenses.sh ./plugins/k3snet ./daemon/k3snet-daemon >dist/linux-$$arch/THIRD-PARTY-LICENSES; \
 	done
 
 # dist/k3snet-image.tar. With IMAGE=REGISTRY/REPOSITORY:TAG PUSH=1 it is pushed too.
 image: cross
-	@go run ./tools/image -arch '$(ARCHES)' -name '$(IMAGE)' $(if $(filter-out 0,$(PUSH)),-push) $(IMAGEFLAGS)
+	@$(BUILD_IMAGE) -name '$(IMAGE)' $(IMAGEFLAGS)
 
 # An archive for install.sh per processor, and dist/SHA256SUMS.
 dist: cross
-	@scripts/dist.sh '$(VERSION)' $(ARCHES)
+	@scripts/dist.sh dist '$(VERSION)' $(ARCHES)
+	@cd dist && sha256sum 'k3snet-$(VERSION)'-linux-*.tar.gz >SHA256SUMS
 
 # Debian's packages for the image that the tests build.
 debs:

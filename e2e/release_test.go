@@ -23,10 +23,10 @@ import (
 )
 
 // TestRelease starts from a clone, as a user does. One node installs from the
-// clone and one from `make dist`, each under a real systemd.
+// clone and one from `make release`, each under a real systemd.
 func TestRelease(t *testing.T) {
 	t.Parallel()
-	for _, program := range []string{"git", "make", "go", "kubectl"} {
+	for _, program := range []string{"git", "make", "go", "kubectl", "helm"} {
 		lab.Need(t, program)
 	}
 	l := lab.New(t, lab.Options{Nodes: 2, Stack: lab.Dual, API: true, NoDaemon: true, NoPlugin: true})
@@ -35,7 +35,8 @@ func TestRelease(t *testing.T) {
 		t.Helper()
 		cmd := exec.Command("sh", "-ec", script)
 		cmd.Dir = l.Dir
-		cmd.Env = append(os.Environ(), "ROOT="+lab.Root(), "ARCHES="+runtime.GOARCH, "VERSION=test", "MAKEFLAGS=", "DEBS="+lab.DebDir(t))
+		cmd.Env = append(os.Environ(), "ROOT="+lab.Root(), "ARCHES="+runtime.GOARCH, "PLUGINS=linux/"+runtime.GOARCH,
+			"VERSION=test", "MAKEFLAGS=", "DEBS="+lab.DebDir(t))
 		out, err := cmd.CombinedOutput()
 		if err != nil {
 			t.Fatalf("%s: %v\n%s", script, err, out)
@@ -51,11 +52,14 @@ func TestRelease(t *testing.T) {
 		built/bin/k3snet-daemon version | grep -q test
 		(cd clone && GOBIN=$OLDPWD/gobin go install ./plugins/k3snet ./daemon/k3snet-daemon)
 		gobin/k3snet-daemon install --dry-run --cni-bin-dir="$PWD/cni" | grep -q 'would install'
-		mkdir -p clone/dist/linux-$ARCHES; cp clone/bin/k3snet* clone/dist/linux-$ARCHES # spares linking them again
+		# These spare linking them again.
+		mkdir -p clone/dist/linux-$ARCHES clone/dist/kubectl-linux-$ARCHES
+		cp clone/bin/k3snet* clone/dist/linux-$ARCHES; cp clone/bin/kubectl-k3snet clone/dist/kubectl-linux-$ARCHES
 		make -C clone dist
-		(cd clone/dist && sha256sum -c SHA256SUMS)
-		mkdir archive; tar -xzf clone/dist/k3snet-test-linux-$ARCHES.tar.gz -C archive --strip-components=1`)
-	checkImagePush(t, sh)
+		(cd clone/dist && sha256sum -c SHA256SUMS)`)
+	image := checkImagePush(t, sh)
+	checkDownloads(t, sh, image)
+	sh(`mkdir archive; tar -xzf clone/dist/release/k3snet-test-linux-$ARCHES.tar.gz -C archive --strip-components=1`)
 
 	kubeconfig := hostKubeconfig(l)
 	const oddPrefix = "/opt/50% off"
@@ -150,7 +154,23 @@ func hostKubeconfig(l *lab.Lab) string {
 	return kubeconfig
 }
 
-func checkImagePush(t *testing.T, sh func(string) string) {
+// checkDownloads uses what `make release` has written.
+func checkDownloads(t *testing.T, sh func(string) string, image string) {
+	sums := sh(`cd clone/dist/release; sha256sum -c SHA256SUMS`)
+	for _, name := range []string{"k3snet-image.tar", "k3snet.yaml", "k3snet-k3s.yaml", "k3snet-host.yaml", "k3snet-0.0.0-gtest.tgz",
+		"k3snet-test-linux-" + runtime.GOARCH + ".tar.gz", "kubectl-k3snet-test-linux-" + runtime.GOARCH + ".tar.gz"} {
+		wantPrinted(t, sums, "(?m)^"+name+": OK")
+	}
+	wantPrinted(t, sh(`tar -xOf clone/dist/release/k3snet-image.tar index.json`), `"io.containerd.image.name": ?"`+image+`"`)
+	wantPrinted(t, sh(`cat clone/dist/release/k3snet-k3s.yaml`), `image: "`+image+`"`, "hostPortLoopback: true")
+	wantPrinted(t, sh(`helm template clone/dist/release/*.tgz --set metrics.prometheusRule.enabled=true`), `image: "`+image+`"`, "K3snetNotReady")
+	wantPrinted(t, sh(`mkdir plugin; tar -xzf clone/dist/release/kubectl-*.tar.gz -C plugin --strip-components=1
+		export PATH=$PWD/plugin:$PATH; kubectl k3snet version; kubectl __complete k3snet smo; grep -m1 client-go plugin/THIRD-PARTY-LICENSES`),
+		"(?m)^.*test$", "smoke-test", "k8s.io/client-go@")
+}
+
+// checkImagePush makes a release, and returns the name of its image.
+func checkImagePush(t *testing.T, sh func(string) string) string {
 	server := httptest.NewServer(registry.New(registry.Logger(log.New(io.Discard, "", 0))))
 	defer server.Close()
 	tag, err := name.NewTag(server.Listener.Addr().String() + "/k3snet:test")
@@ -158,12 +178,12 @@ func checkImagePush(t *testing.T, sh func(string) string) {
 		t.Fatal(err)
 	}
 	out := sh(`mkdir -p clone/.tools/debs; ln -s "$DEBS" clone/.tools/debs/
-		echo {} >config.json; DOCKER_CONFIG=$PWD make -C clone image IMAGEFLAGS=-fetch=false PUSH=1 IMAGE=` + tag.String())
+		echo {} >config.json; DOCKER_CONFIG=$PWD make -C clone release IMAGEFLAGS=-fetch=false PUSH=1 IMAGE=` + tag.String())
 	pushed, err := remote.Get(tag, remote.WithPlatform(v1.Platform{OS: "linux", Architecture: runtime.GOARCH}))
 	if err != nil {
 		t.Fatal(err)
 	}
-	wantPrinted(t, out, "wrote dist/k3snet-image.tar: .*@"+pushed.Digest.String())
+	wantPrinted(t, out, "wrote dist/release/k3snet-image.tar: .*@"+pushed.Digest.String())
 	img, err := pushed.Image()
 	if err != nil {
 		t.Fatal(err)
@@ -178,4 +198,5 @@ func checkImagePush(t *testing.T, sh func(string) string) {
 	}
 	wantPrinted(t, strings.Join(files, " "), "bin/k3snet ", "bin/k3snet-daemon", "ip6tables-legacy-restore", "iptables-nft-save", "libxt_conntrack.so",
 		"doc/iptables/copyright", "doc/libc6/copyright", "common-licenses/GPL-2", "doc/k3snet/LICENSE", "doc/k3snet/THIRD-PARTY-LICENSES")
+	return tag.String()
 }

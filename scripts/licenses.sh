@@ -1,8 +1,8 @@
 #!/bin/sh
-# Prints the licences of Go and of every module in the two executables.
+# Usage: licenses.sh PACKAGE...
+# Prints the licences of Go and of every module in those executables.
 set -eu
-modules=$(go list -deps -f '{{with .Module}}{{if not .Main}}{{.Path}}@{{.Version}} {{.Dir}}{{end}}{{end}}' \
-	./plugins/k3snet ./daemon/k3snet-daemon)
+modules=$(go list -deps -f '{{with .Module}}{{if not .Main}}{{.Path}}@{{.Version}} {{.Dir}}{{end}}{{end}}' "$@")
 printf '%s\n' "go $(go env GOROOT)" "$modules" | LC_ALL=C sort -u | while read -r module dir; do
 	for file in "$dir"/LICEN[CS]E* "$dir"/COPYING* "$dir"/NOTICE*; do
 		[ -f "$file" ] || continue

@@ -50,6 +50,9 @@ for group; do
 		conda helm kubernetes-helm
 		[ -d ".tools/debs/$(go env GOARCH)" ] || image=yes
 		;;
+	chart)
+		conda helm kubernetes-helm
+		;;
 	cross)
 		deb qemu-aarch64-static qemu-user-static
 		deb /usr/share/keyrings/debian-archive-keyring.gpg debian-archive-keyring
