@@ -52,11 +52,16 @@ func checkPluginOnAHealthyCluster(t *testing.T, c *lab.Cluster) {
 	waitPlugin(c, 2, "stats", "did you mean status")
 	waitPlugin(c, 1, "status --context=none", `context "none" does not exist`)
 
-	completer := filepath.Join(c.Dir, "kubectl_complete-k3snet")
-	c.Must(os.Symlink(lab.Binary(t, "kubectl-k3snet"), completer))
-	out, err = c.API.Exec(lab.Cmd{Args: []string{completer, "doctor", "n1", ""}, Env: c.AdminEnv()})
-	if err != nil || out.Stdout != "n2\nn3\n:4\n" {
-		t.Errorf("the completion is %q, %v", out.Stdout, err)
+	for _, name := range []string{"kubectl-k3snet", "kubectl_complete-k3snet"} {
+		c.Must(os.Symlink(lab.Binary(t, "kubectl-k3snet"), filepath.Join(c.Dir, name)))
+	}
+	for want, args := range map[string][]string{
+		`No problems\. 1 of 1`: {"kubectl", "k3snet", "status", "n1"},
+		`^n2\nn3\n:4\n$`:       {"kubectl", "__complete", "k3snet", "doctor", "n1", ""},
+	} {
+		out, err = c.API.Exec(lab.Cmd{Args: args, Env: append(c.AdminEnv(), "PATH="+c.Dir)})
+		c.Must(err)
+		wantPrinted(t, out.Stdout, want)
 	}
 
 	c.Kubectl("create", "clusterrole", "looker", "--verb=list", "--resource=nodes,pods")
