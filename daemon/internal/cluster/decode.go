@@ -3,6 +3,7 @@ package cluster
 import (
 	"bytes"
 	"hash/maphash"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -35,9 +36,10 @@ type decoder struct {
 	prefix string
 	raw    rawNode
 	hash   maphash.Hash
-	// keys has the usual annotations' names, so that no Node makes its own. Such garbage has the size of
-	// what a Node keeps and lies between it, so the pages that it has filled could never be given back.
-	keys []string
+	// keys has the usual annotations' names and annotations is reused, so that no Node makes its own. Such
+	// garbage has the size of what a Node keeps and lies between it, so its pages could never be given back.
+	keys        []string
+	annotations map[string]string
 }
 
 // scan picks the used parts out of an encoded Node and returns their digest.
@@ -122,7 +124,10 @@ func (d *decoder) build(digest uint64) *plan.Node {
 			*list = append(*list, a)
 		}
 	}
-	annotations := d.stringMap(r.annotations)
+	if d.keys == nil {
+		d.keys, d.annotations = AnnotationKeys(d.prefix), map[string]string{}
+	}
+	annotations := d.fill(d.annotations, r.annotations)
 	offer, err := parseOffer(annotations, d.prefix)
 	if err != nil {
 		n.Junk = err.Error()
@@ -130,8 +135,8 @@ func (d *decoder) build(digest uint64) *plan.Node {
 	n.Offer, n.Groups = offer, parseGroups(annotations[GroupsKey])
 	if n.Name == d.self {
 		n.Own = &plan.Own{
-			Annotations: annotations,
-			Labels:      d.stringMap(r.labels),
+			Annotations: maps.Clone(annotations),
+			Labels:      d.fill(map[string]string{}, r.labels),
 			Unavailable: string(r.condition.Field(conditionStatus)),
 			Reason:      string(r.condition.Field(conditionReason)),
 		}
@@ -140,11 +145,9 @@ func (d *decoder) build(digest uint64) *plan.Node {
 	return n
 }
 
-func (d *decoder) stringMap(entries []watch.Message) map[string]string {
-	if d.keys == nil {
-		d.keys = AnnotationKeys(d.prefix)
-	}
-	m := make(map[string]string, len(entries))
+// fill leaves just the entries in m.
+func (d *decoder) fill(m map[string]string, entries []watch.Message) map[string]string {
+	clear(m)
 	for _, e := range entries {
 		value := e.Field(2)
 		// One byte past the limit is enough to refuse it.
