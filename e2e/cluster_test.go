@@ -90,6 +90,7 @@ func TestClusterByHelm(t *testing.T) {
 	if device, err := a.Node.RouteDevice(b.IP(lab.V4)); device != "k3snet-wg" {
 		t.Errorf("pod traffic goes by %q: %v", device, err)
 	}
+	checkTraceOverWireGuard(c)
 	checkMetricsFromOutside(t, c)
 	checkHelmTest(t, c)
 	helm("uninstall", "network")

@@ -19,6 +19,7 @@ func TestKubectlPlugin(t *testing.T) {
 		{"routes", checkPluginRoutes},
 		{"healthy", checkPluginOnAHealthyCluster},
 		{"faults", checkPluginOnFaults},
+		{"trace", checkPluginTrace},
 		{"bundle", checkPluginBundle}, // the last, since it leaves the cluster broken
 	} {
 		t.Run(step.name, func(t *testing.T) {

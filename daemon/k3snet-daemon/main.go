@@ -75,6 +75,8 @@ func rootCommand() *cobra.Command {
 		doctorCommand(),
 		explainCommand(),
 		dropsCommand(),
+		witnessCommand(),
+		feedCommand(),
 		dumpCommand(),
 		routesCommand(),
 		smokeTestCommand(),

@@ -70,6 +70,8 @@ func rootCommand() *cobra.Command {
 	root.AddCommand(
 		statusCommand(s),
 		doctorCommand(s),
+		traceCommand(s),
+		flowsCommand(s),
 		command.SmokeTest(s.connect),
 		bundleCommand(s),
 		routesCommand(s),

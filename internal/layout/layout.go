@@ -59,6 +59,8 @@ const (
 	PolicyTable = "k3snet-policy"
 	// MulticastTable exists in the families netdev and bridge.
 	MulticastTable = "k3snet-multicast"
+	// TraceTable is followed by a trace's token. It exists in the families inet, bridge and netdev while that runs.
+	TraceTable = "k3snet-trace-"
 	// DedupeTable is followed by the bridge's name.
 	DedupeTable = "k3snet-dedupe-"
 )

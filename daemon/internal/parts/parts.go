@@ -21,6 +21,7 @@ import (
 	"k3snet.io/k3snet/daemon/internal/serve"
 	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/daemon/internal/takeover/handover"
+	"k3snet.io/k3snet/daemon/internal/trace/witness"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/pkg/config"
 )
@@ -93,6 +94,7 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 		{Part: forwarding.Rig, On: loop.Host | loop.Rules, Step: prepare, Beside: true},
 		{Part: forwarding, On: loop.Poll, Always: true, Beside: true},
 		{Part: rules, On: loop.Host},
+		{Part: witness.Leftovers{}},
 		{Part: peers, On: loop.Poll},
 		{Part: &rollout.Part{Config: cfg, Peers: peers, Forwarding: forwarding}, On: loop.Poll, Always: true, Beside: true},
 		{Part: &membership.Publisher{Config: cfg, Client: s.Client}, Step: plan.Publish, Always: true, Beside: true, Stays: true},

@@ -13,7 +13,8 @@ import (
 type Line struct {
 	Table, Chain string
 	Spec         Spec
-	Packets      uint64
+	// Packets are those that a rule has matched, or a chain's policy has dropped.
+	Packets uint64
 }
 
 // Save lists the tables that exist, and creates none.
@@ -80,17 +81,23 @@ func parseSaved(saved string) []Line {
 			table = text[1:]
 		case strings.HasPrefix(text, ":"):
 			chain, _, _ := strings.Cut(text[1:], " ")
-			lines = append(lines, Line{Table: table, Chain: chain})
+			_, counters, _ := strings.Cut(text, " DROP [")
+			lines = append(lines, Line{Table: table, Chain: chain, Packets: packetsOf(counters)})
 		case strings.HasPrefix(text, "["):
 			counters, rule, _ := strings.Cut(text[1:], "] -A ")
-			count, _, _ := strings.Cut(counters, ":")
-			packets, _ := strconv.ParseUint(count, 10, 64)
 			if chain, spec, ok := strings.Cut(rule, " "); ok {
-				lines = append(lines, Line{table, chain, Spec(spec), packets})
+				lines = append(lines, Line{table, chain, Spec(spec), packetsOf(counters)})
 			}
 		}
 	}
 	return lines
+}
+
+// packetsOf reads "PACKETS:BYTES".
+func packetsOf(counters string) uint64 {
+	count, _, _ := strings.Cut(counters, ":")
+	packets, _ := strconv.ParseUint(count, 10, 64)
+	return packets
 }
 
 // Script is a change to some tables, each of which is applied atomically.

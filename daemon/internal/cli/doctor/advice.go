@@ -2,11 +2,11 @@ package doctor
 
 import (
 	"fmt"
-	"net/netip"
 	"regexp"
 	"strings"
 
 	"k3snet.io/k3snet/daemon/internal/rulewalk"
+	"k3snet.io/k3snet/daemon/internal/trace"
 	"k3snet.io/k3snet/internal/inet"
 )
 
@@ -25,48 +25,22 @@ func (f *facts) firewallFix(b blockage) string {
 	if tool == rulewalk.NFT {
 		show = fmt.Sprintf("nft list chain %s %s", table, b.Chain)
 	}
-	firewalld := strings.HasSuffix(table, "firewalld")
-	ufw := tool != rulewalk.NFT && (ufwSigns.MatchString(b.Chain) || b.Rule == 0 && f.sign(ufwSigns) != "")
-	pods, caveat := f.podRange(inet.FamilyOf(b.packet.Dst))
+	var manager trace.Manager
+	if strings.HasSuffix(table, "firewalld") {
+		manager = trace.Firewalld
+	} else if tool != rulewalk.NFT && (ufwSigns.MatchString(b.Chain) || b.Rule == 0 && f.sign(ufwSigns) != "") {
+		manager = trace.UFW
+	}
 	forwarded := b.packet.In != nil && b.packet.Out != nil
-	switch {
-	case b.port != 0 && firewalld:
-		return fmt.Sprintf("firewall-cmd --permanent --add-port=%d/udp, then firewall-cmd --reload", b.port)
-	case b.port != 0 && ufw && b.packet.In == nil:
-		return fmt.Sprintf("ufw allow out %d/udp", b.port)
-	case b.port != 0 && ufw:
-		return fmt.Sprintf("ufw allow %d/udp", b.port)
+	need := trace.Opening{Port: b.port, Outgoing: b.packet.In == nil, Forwarded: forwarded}
+	need.Source, need.Caveat = f.status.PodRange(f.cfg.ClusterCIDRs, inet.FamilyOf(b.packet.Dst))
+	switch command := need.CommandOf(manager); {
+	case command != "":
+		return command
 	case b.port != 0:
 		return fmt.Sprintf("accept UDP port %d between the nodes there (see: %s)", b.port, show)
-	case firewalld:
-		return fmt.Sprintf("firewall-cmd --permanent --zone=trusted --add-source=%s, then firewall-cmd --reload%s", pods, caveat)
-	case ufw && forwarded:
-		return fmt.Sprintf("ufw route insert 1 allow from %s%s", pods, caveat)
-	case ufw:
-		return fmt.Sprintf("ufw allow from %s%s", pods, caveat)
 	case forwarded:
 		return fmt.Sprintf("accept traffic from and to the pod ranges there (see: %s); an accept in another table cannot undo a drop", show)
 	}
 	return fmt.Sprintf("accept traffic from the pod ranges there (see: %s)", show)
-}
-
-// podRange returns the cluster's range of a family or, with a caveat, the smallest one around the ranges in use.
-func (f *facts) podRange(family inet.Family) (_ netip.Prefix, caveat string) {
-	if given := inet.First(f.cfg.ClusterCIDRs, family); given.IsValid() {
-		return given, ""
-	}
-	own := inet.First(f.status.Node.PodCIDRs, family)
-	around := own
-	for _, p := range f.status.Peers {
-		for _, r := range p.Routes {
-			for inet.FamilyOf(r.PodCIDR.Addr()) == family && around.Bits() > 0 && !inet.Covers([]netip.Prefix{around}, r.PodCIDR) {
-				around = netip.PrefixFrom(around.Addr(), around.Bits()-1).Masked()
-			}
-		}
-	}
-	// No cluster CIDR has more than 2^16 ranges, so such a range would trust strangers.
-	if around.Bits() < own.Bits()-16 {
-		return own, "; do the same for each other node's pod range"
-	}
-	return around, "; that range holds today's nodes, and the whole cluster CIDR would cover later ones"
 }

@@ -113,11 +113,11 @@ func (c *Cluster) Run(ctx context.Context, node string, args ...string) ([]byte,
 // Nothing is written to w after it returns. The runtime does not stop a command
 // whose caller has gone, so one that runs on must end by itself.
 func (c *Cluster) Stream(ctx context.Context, node string, w io.Writer, args ...string) error {
-	return c.Converse(ctx, node, nil, w, args...)
+	return c.converse(ctx, node, nil, w, args...)
 }
 
-// Converse is Stream with an input, unless that is nil. The command's input ends when its caller goes.
-func (c *Cluster) Converse(ctx context.Context, node string, stdin io.Reader, w io.Writer, args ...string) error {
+// converse is Stream with an input, unless that is nil.
+func (c *Cluster) converse(ctx context.Context, node string, stdin io.Reader, w io.Writer, args ...string) error {
 	pod, err := c.runningPod(ctx, node)
 	if err != nil {
 		return err
