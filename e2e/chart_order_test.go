@@ -50,6 +50,13 @@ func TestHelmAndKubectlInAnyOrder(t *testing.T) {
 	}
 
 	l.API.DeleteNode("n1")
+	run("kubectl delete daemonset k3snet --namespace=kube-system")
+	before := installed()
+	wantPrinted(t, run("PLUGIN uninstall --dry-run"), "The DaemonSet is gone")
+	if after := installed(); after != before {
+		t.Errorf("a dry run changed\n%s\nto\n%s", before, after)
+	}
+	run(helm + "upgrade CHART")
 	wantPrinted(t, run("PLUGIN uninstall"), "helm uninstall")
 	run(helm + "uninstall k3snet")
 	if left := installed() + run("kubectl get secrets -A -o name"); strings.Contains(left, "k3snet") {

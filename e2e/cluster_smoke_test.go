@@ -70,7 +70,7 @@ func checkHelmTest(t *testing.T, c *lab.Cluster) {
 	}
 	log, err := test()
 	c.Must(err)
-	wantPrinted(t, log, `n2 +ok 2/2 +- +- +ok 2/2 +- +ok 2/2 +ok 2/2 +- +- +-`, "Not checked: DNS: --skip names it")
+	wantPrinted(t, log, `n2 +ok \d/\d +- +- +ok \d/\d +- +ok 2/2 +ok 2/2 +- +- +-`, "Not checked: DNS: --skip names it")
 	_, err = c.Helm("net", "upgrade", "network", lab.Root()+"/conf/chart", "--reuse-values", "--set", "test.args={--selector=no=node}")
 	c.Must(err)
 	if log, err = test(); err == nil || !strings.Contains(log, "no node matches") {

@@ -133,12 +133,16 @@ func migrateAndRollBack(t *testing.T, flannel lab.Flannel) {
 		c.Must(err)
 		return cfg
 	}
+	refused, _ := c.Helm("kube-system", "upgrade", "k3snet", lab.Root()+"/conf/chart", "--set", "config.backend=auto")
+	wantPrinted(t, refused.Stderr, "migrate has just set the backend to .*, but config.backend is auto")
 	want := settings()
 	want.Verbosity = 1
 	wantPrinted(t, helm("upgrade", "--set", "config.verbosity=1"), `(?s)from .migrate. were kept.*clusterCIDRs`)
 	if got := settings(); got.Redacted() != want.Redacted() {
 		t.Errorf("the settings are\n%s\nwant\n%s", got.Redacted(), want.Redacted())
 	}
+	_, err := c.Helm("kube-system", "upgrade", "k3snet", lab.Root()+"/conf/chart", "--set", "config.backend=auto", "--dry-run=server")
+	c.Must(err)
 	ours := newPod(n3, lab.WithHostPort(8082), shaped)
 	for _, n := range c.Nodes {
 		wantNone(n, "flannel's state", flannelsState)

@@ -36,7 +36,7 @@ true
 
 {{/* "true" if Helm talks to a cluster, which `helm template` does not. */}}
 {{- define "k3snet.online" -}}
-{{- if lookup "v1" "Namespace" "" "default" }}true{{ end -}}
+{{- if lookup "rbac.authorization.k8s.io/v1" "ClusterRole" "" "cluster-admin" }}true{{ end -}}
 {{- end }}
 
 {{/* "true" if metrics are to be reached from other hosts. */}}
@@ -48,8 +48,14 @@ true
 {{- define "k3snet.migrated" -}}
 {{- $live := lookup "v1" "ConfigMap" .Release.Namespace "k3snet" -}}
 {{- $file := dig "data" "config.yaml" "" $live | fromYaml -}}
+{{- $keys := dig "metadata" "annotations" "k3snet.io/migrated" "" $live | splitList "," | compact -}}
+{{- /* Values from before the move, or from an older chart, name vxlan. migrate leaves the file unclaimed until it is next applied. */ -}}
+{{- $justMoved := and $keys (not (dig "metadata" "managedFields" list $live | toJson | contains "f:config.yaml")) -}}
+{{- if and $justMoved (ne (.Values.config.backend | default $file.backend) $file.backend) -}}
+{{- fail (printf "migrate has just set the backend to %s, but config.backend is %s. Set config.backend=%[1]s; a later upgrade may change it" $file.backend .Values.config.backend) -}}
+{{- end -}}
 {{- $kept := dict -}}
-{{- range dig "metadata" "annotations" "k3snet.io/migrated" "" $live | splitList "," | compact -}}
+{{- range $keys -}}
 {{- $path := splitList "." . -}}
 {{- $key := last $path -}}
 {{- $from := $file -}}

@@ -20,7 +20,8 @@ import (
 const (
 	// recordName is the Secret with the manifest that Helm last applied.
 	recordName = Name + "-uninstall"
-	testPod    = Name + "-test"
+	// testName is that of `helm test`'s pod, and of the rights that stay if Helm is interrupted.
+	testName = Name + "-test"
 )
 
 // collection is where the manifest's object of one kind goes.
@@ -42,13 +43,23 @@ func (f *Fleet) collections() []collection {
 	}
 }
 
-// deleteObjects deletes the manifest's objects, and then those at the further paths.
-func (f *Fleet) deleteObjects(ctx context.Context, further ...string) error {
-	var paths []string
+// objects returns the paths of all that an installation can have in the API. The record is last, for a run that is repeated.
+func (f *Fleet) objects() (paths []string) {
 	for _, c := range f.collections() {
 		paths = append(paths, c.path+"/"+Name)
 	}
-	for _, path := range append(paths, further...) {
+	rbac := "/apis/" + rbacGroup + "/v1/"
+	local := rbac + "namespaces/" + url.PathEscape(f.Namespace) + "/"
+	for _, collection := range []string{
+		f.Path("pods"), f.Path("serviceaccounts"), rbac + "clusterrolebindings", rbac + "clusterroles", local + "rolebindings", local + "roles",
+	} {
+		paths = append(paths, collection+"/"+testName)
+	}
+	return append(paths, f.Path("secrets", recordName))
+}
+
+func (f *Fleet) deleteAll(ctx context.Context, paths []string) error {
+	for _, path := range paths {
 		if err := f.Client.Delete(ctx, path); err != nil {
 			return fmt.Errorf("the manifest's objects are not all gone (use kubectl delete -f): %w", err)
 		}
@@ -76,8 +87,9 @@ func (f *Fleet) readRecord(ctx context.Context) (map[string]kube.Object, error) 
 	}
 }
 
-// restore creates the record's objects, with the DaemonSet parked.
-func (f *Fleet) restore(ctx context.Context, record map[string]kube.Object) error {
+// restore creates those of the record's objects that are missing, with the DaemonSet parked.
+// It returns their paths in the order of deletion, also beside an error.
+func (f *Fleet) restore(ctx context.Context, record map[string]kube.Object) (created []string, _ error) {
 	selector := []string{"spec", "template", "spec", "nodeSelector"}
 	labels, _, _ := unstructured.NestedMap(record["DaemonSet"], selector...)
 	if labels == nil {
@@ -85,15 +97,17 @@ func (f *Fleet) restore(ctx context.Context, record map[string]kube.Object) erro
 	}
 	labels[parkKey] = "true"
 	if err := unstructured.SetNestedMap(record["DaemonSet"], labels, selector...); err != nil {
-		return fmt.Errorf("read the Secret %s: %w", recordName, err)
+		return nil, fmt.Errorf("read the Secret %s: %w", recordName, err)
 	}
 	for _, c := range slices.Backward(f.collections()) {
 		if record[c.kind] == nil {
 			continue
 		}
-		if err := f.Client.Create(ctx, c.path, record[c.kind], nil); err != nil && kube.Code(err) != http.StatusConflict {
-			return fmt.Errorf("create the %s again: %w", c.kind, err)
+		if err := f.Client.Create(ctx, c.path, record[c.kind], nil); err == nil {
+			created = slices.Insert(created, 0, c.path+"/"+Name)
+		} else if kube.Code(err) != http.StatusConflict {
+			return created, fmt.Errorf("create the %s again: %w", c.kind, err)
 		}
 	}
-	return f.read(ctx)
+	return created, f.read(ctx)
 }

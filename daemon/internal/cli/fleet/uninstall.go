@@ -60,12 +60,13 @@ func Uninstall(ctx context.Context, client *kube.Client, o UninstallOptions, out
 		}
 	}
 	if record != nil {
-		f.Say("Helm has removed the daemons. Creating their objects again, stopped, from the Secret %s", recordName)
+		f.Say("The DaemonSet is gone. Creating it again, stopped, from Helm's record in the Secret %s", recordName)
+		created, failed := f.restore(ctx, record)
 		if o.DryRun {
-			defer func() { err = errors.Join(err, f.deleteObjects(context.WithoutCancel(ctx))) }()
+			defer func() { err = errors.Join(err, f.deleteAll(context.WithoutCancel(ctx), created)) }()
 		}
-		if err := f.restore(ctx, record); err != nil {
-			return err
+		if failed != nil {
+			return failed
 		}
 	}
 	nodes, err := f.Nodes(ctx, "")
@@ -84,7 +85,7 @@ func Uninstall(ctx context.Context, client *kube.Client, o UninstallOptions, out
 			"Run this again to finish (delete the Node of a machine that is gone), or start them with:\n"+
 			`  kubectl -n %s patch daemonset %s -p '{"spec":{"template":{"spec":{"nodeSelector":{%q:null}}}}}'`, err, f.Namespace, Name, parkKey)
 	}
-	if err := f.deleteObjects(ctx, f.Path("pods", testPod), f.Path("secrets", recordName)); err != nil {
+	if err := f.deleteAll(ctx, f.objects()); err != nil {
 		return fmt.Errorf("the nodes are clean, but %w", err)
 	}
 	f.Say("k3snet is uninstalled. IP forwarding stays on.")
