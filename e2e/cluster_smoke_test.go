@@ -30,7 +30,7 @@ func checkSmokeTestFailures(t *testing.T, s *clusterScene) {
 		type nat hook prerouting priority -150
 		tcp dport 8081 dnat ip to ip daddr : 8080
 	}; }`)
-	s.Kubectl("delete", "service", "kube-dns", "-n", "kube-system")
+	s.Nodes[0].NFT("table inet fault { chain in { type filter hook prerouting priority -400; udp dport 53 drop; }; }")
 	s.Kubectl("label", "namespace", "kube-system", "pod-security.kubernetes.io/enforce=restricted")
 	config := s.Kubectl("get", "configmap", "k3snet", "-n", "kube-system", "-o", `jsonpath={.data.config\.yaml}`)
 	setConfig := func(text string) {
@@ -51,7 +51,9 @@ func checkSmokeTestFailures(t *testing.T, s *clusterScene) {
 	wantPrinted(t, out.Stderr, "n2 is the cause: .*; DNS fails from all 2 nodes")
 	s.Kubectl("label", "namespace", "kube-system", "pod-security.kubernetes.io/enforce-")
 	setConfig(config)
-	n2.NFT("delete table inet fault")
+	for _, n := range s.Nodes {
+		n.NFT("delete table inet fault")
+	}
 	if left := s.Kubectl("get", "pods,services,networkpolicies", "-A", "-l", "k3snet.io/run", "-o", "name"); left != "" {
 		t.Errorf("smoke-test left %s", left)
 	}

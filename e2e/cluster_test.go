@@ -80,7 +80,7 @@ func TestClusterByHelm(t *testing.T) {
 	c.Kubectl("create", "secret", "generic", "psk", "-n", "net", "--from-literal=psk="+strings.Repeat("A", 42)+"E=")
 	helm("install", "network", lab.Root()+"/conf/chart", "--set", "dacOverride=true,kubeAPIURL="+c.API.URL(),
 		"--set", "config.backend=wireguard,config.clusterCIDRs={10.42.0.0/16},wireguard.pskSecret=psk",
-		"--set", "metrics.enabled=true,test.args={--skip=service,--skip=hairpin,--skip=nodeport,--skip=dns,--skip=api}")
+		"--set", "metrics.enabled=true,test.args={--check-timeout=1m,--skip=service,--skip=hairpin,--skip=nodeport,--skip=dns,--skip=api}")
 	a, b := c.CreatePod(c.Nodes[0], "a"), c.CreatePod(c.Nodes[1], "b")
 	c.WaitRollout("net", "k3snet")
 	a.Wait()

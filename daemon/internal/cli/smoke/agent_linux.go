@@ -129,8 +129,17 @@ func (c check) try() error {
 	case c.Kind == fullMTU:
 		return echo(c.Addr, min(g.MTU, mtuOf(self), 1<<16-1))
 	case c.Kind == policy:
-		if open, err := net.DialTimeout("tcp", netip.AddrPortFrom(c.Addr.Addr(), guardedPort).String(), tryTimeout); err == nil {
-			return errors.Join(fmt.Errorf("port %d answers, though a NetworkPolicy closes it", guardedPort), open.Close())
+		return wantClosed(netip.AddrPortFrom(c.Addr.Addr(), guardedPort))
+	}
+	return nil
+}
+
+// wantClosed tries more than once, since a lost packet or a stalled process looks like a policy.
+func wantClosed(to netip.AddrPort) error {
+	for range 3 {
+		if conn, err := net.DialTimeout("tcp", to.String(), tryTimeout); err == nil {
+			_ = conn.Close()
+			return fmt.Errorf("port %d answers, though a NetworkPolicy closes it", to.Port())
 		}
 	}
 	return nil
