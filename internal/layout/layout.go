@@ -17,6 +17,8 @@ const (
 	StateDir   = "/var/lib/k3snet"
 	// ProvenFile says with which settings the node last reached its peers.
 	ProvenFile = StateDir + "/proven.json"
+	// HandshakesFile lists the public keys of the peers that WireGuard has reached.
+	HandshakesFile = StateDir + "/handshakes.json"
 	// LeaseRoot has a directory of leases for each CNI network.
 	LeaseRoot = "/var/lib/cni/networks"
 )

@@ -7,7 +7,7 @@
 {{- $keyDir := ($config.wireguard).keyFile | default "/var/lib/k3snet/wireguard.key" | dir }}
 {{- $subnetDir := $config.subnetFile | default "/run/flannel/subnet.env" | dir }}
 {{- $dirs := dict "cni-conf" $confDir "cni-state" "/var/lib/cni" "run" "/run/k3snet" "flannel" "/run/flannel" }}
-{{- range $name, $dir := dict "state" $keyDir "subnet" $subnetDir }}
+{{- range $name, $dir := dict "state" "/var/lib/k3snet" "wireguard" $keyDir "subnet" $subnetDir }}
 {{- if not (has $dir (values $dirs)) }}{{ $_ := set $dirs $name $dir }}{{ end }}
 {{- end }}
 {{- $k3sConfDir := "/var/lib/rancher/k3s/agent/etc/cni/net.d" }}

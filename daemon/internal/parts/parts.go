@@ -48,6 +48,7 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 	routes.RulesBehind, fw.Chains.Next = fw.Chains.Behind, routes
 	bridge := node.NewBridge(cfg.Bridge, cfg.CNI.ConfDir)
 	prober, rules := probe.New(), &host.Policy{Conn: s.Conn}
+	handshakes := &routing.Handshakes{Absent: prober.Absent}
 	peers := &probe.Part{Prober: prober, Refused: routes.Refused, Explain: rules.Explain}
 	forwarding := &canary.Part{Rig: &canary.Rig{}, Masquerade: cfg.Masquerade}
 	enforcer := policy.New(cfg, s.Client)
@@ -69,7 +70,8 @@ func List(s Shared) (list []loop.Entry, server *serve.Server) {
 
 		// What is written.
 		{Part: tunnels, On: loop.Routes, Step: prepare},
-		{Part: &routing.Handshakes{}},
+		{Part: handshakes},
+		{Part: &handshakes.Store, Beside: true},
 		{Part: &fw.Monitor, On: loop.Poll},
 		{Part: &fw.Table, On: loop.Rules, Step: prepare},
 		{Part: &fw.Chains, On: loop.Rules, Step: prepare, Beside: true},

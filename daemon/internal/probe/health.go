@@ -50,6 +50,9 @@ type Verdict struct {
 // Fault reports whether something is known to be wrong.
 func (v Verdict) Fault() bool { return v.State == Down || v.State == Blocked || v.State == MTU }
 
+// Carries reports whether the pods' path is known to carry packets, if only small ones.
+func (v Verdict) Carries() bool { return v.State == OK || v.State == MTU || v.State == Deaf }
+
 // Shown returns the state for people, to whom what was not measured is unknown.
 func (v Verdict) Shown() string {
 	if v.State == Deaf || v.State == Silent {
@@ -241,6 +244,12 @@ func (p *Prober) Verdict(cidr netip.Prefix) Verdict {
 		return p.verdictOn(t)
 	}
 	return Verdict{State: Unknown}
+}
+
+// Absent reports whether a podCIDR's node has stopped answering, or never did.
+func (p *Prober) Absent(cidr netip.Prefix) bool {
+	state := p.Verdict(cidr).State
+	return state == Down || state == Silent
 }
 
 func (p *Prober) verdictOn(t *target) Verdict {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -21,11 +22,14 @@ const (
 	overdueAfter = 12 * time.Second
 )
 
-// Handshakes tells the plan which peers WireGuard has reached. It comes before Routes,
-// so a pair whose device has outlived the daemon never leaves it. Nor does a later
-// fault put a pair back in clear: whoever can drop packets could cause one.
+// Handshakes tells the plan which peers WireGuard has reached. Neither a later fault nor
+// a restart puts such a pair back in clear: whoever can drop packets could cause one.
 type Handshakes struct {
 	loop.OwnsNothing
+	// Absent reports whether a podCIDR's node answers by no path.
+	Absent func(netip.Prefix) bool
+	Store  HandshakeStore
+
 	last   *plan.Network
 	shaken map[string]bool
 	// waiting has the start of each trial, by the peer's name.
@@ -38,6 +42,13 @@ func wireGuardKey(hops []plan.Hop) string {
 		return hops[i].Key
 	}
 	return ""
+}
+
+// Open recalls an earlier daemon's handshakes.
+func (h *Handshakes) Open(_ context.Context, f *plan.Facts) error {
+	h.shaken = h.Store.read()
+	f.Shaken = h.shaken
+	return nil
 }
 
 // Apply reads the device only while a peer is on trial.
@@ -58,6 +69,8 @@ func (h *Handshakes) Apply(_ context.Context, p *plan.Plan, audit bool) (o loop.
 	}
 	if !maps.Equal(shaken, h.shaken) {
 		h.shaken, o.Learn = shaken, func(f *plan.Facts) { f.Shaken = shaken }
+		h.Store.wanted.Store(&shaken)
+		o.Then = []loop.Part{&h.Store}
 	}
 	o.Checks = []loop.Check{h.check(n)}
 	return o
@@ -67,6 +80,13 @@ func (h *Handshakes) Apply(_ context.Context, p *plan.Plan, audit bool) (o loop.
 func (h *Handshakes) follow(n *plan.Network, shaken map[string]bool) (joined bool) {
 	if h.last == nil {
 		h.waiting = map[string]time.Time{}
+		published := map[string]bool{}
+		for _, peer := range n.Peers {
+			if offer := peer.Node.Offer; offer != nil {
+				published[offer.WireGuardKey] = true
+			}
+		}
+		maps.DeleteFunc(shaken, func(key string, _ bool) bool { return !published[key] })
 	}
 	for was, is := range plan.Changes(h.last, n) {
 		if key := wireGuardKey(was.Hops); key != wireGuardKey(is.Hops) {
@@ -109,7 +129,7 @@ func (h *Handshakes) look(n *plan.Network, shaken map[string]bool) {
 func (h *Handshakes) check(n *plan.Network) loop.Check {
 	var overdue []string
 	for name, since := range h.waiting {
-		if time.Since(since) > overdueAfter {
+		if time.Since(since) > overdueAfter && !h.Absent(n.Peer(name).Trials[0].CIDR) {
 			overdue = append(overdue, name)
 		}
 	}
