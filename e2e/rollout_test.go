@@ -28,11 +28,20 @@ func waitHeld(n *lab.Node, why string) {
 	})
 }
 
+func waitNoted(n *lab.Node, text string) {
+	n.Lab.T.Helper()
+	n.Lab.Eventually(n.Name+" has noted "+text, func() error {
+		_, err := n.Try("grep", "-rF", text, "/var/lib/k3snet")
+		return err
+	})
+}
+
 func TestRolloutStopsItself(t *testing.T) {
 	t.Parallel()
 	l := lab.New(t, lab.Options{Nodes: 4, API: true, CheckRollouts: true})
 	n1, n2, n3, dead := l.Nodes[0], l.Nodes[1], l.Nodes[2], l.Nodes[3]
 	l.WaitMesh()
+	waitNoted(n1, `","reached":true`) // and no peer as failing
 	dead.KillDaemon()
 	l.Router.Sh("ip link set %s nomaster", dead.SwitchPort())
 
@@ -44,6 +53,11 @@ func TestRolloutStopsItself(t *testing.T) {
 	l.Must(n1.AddPod("new").Ping(n1.Pod().IP(lab.V4)))
 	relaunch(n1, n1.Args...)
 	waitHeld(n1, "disagrees") // a restart is no way through
+	n1.RestartDaemon("--vxlan-port=8472")
+
+	// With this, all peers seem to run no daemon.
+	relaunch(n1, "--kube-annotation-prefix=example.org")
+	waitHeld(n1, "reaches the pods of no peer; node n2 answers at 192.168.77.12")
 	n1.RestartDaemon("--vxlan-port=8472")
 
 	n1.Sh("iptables-nft -P FORWARD DROP")
@@ -62,10 +76,7 @@ func TestRolloutStopsItself(t *testing.T) {
 
 	// A peer that failed before the change is not its fault.
 	n3.NFT("table inet wall { chain in { type filter hook input priority 0; udp dport 4789 drop; }; }")
-	l.Eventually("n1 has noted it", func() error {
-		_, err := n1.Try("grep", "n3", "/var/lib/k3snet/proven.json")
-		return err
-	})
+	waitNoted(n1, "n3")
 	n1.RestartDaemon("--vxlan-port=4789", "--vxlan-conntrack")
 }
 
@@ -109,6 +120,13 @@ func TestPairMovesToWireGuardAfterAHandshake(t *testing.T) {
 	// A fault does not put the pair back in clear.
 	n2.NFT(blockWireGuard)
 	waitPeer(n1, n2.Name, "blocked", "UDP port 51820")
+	l.Must(bothRouteBy(n1, n2, byWireGuard)())
+
+	// Nor does the loss of the device, as at a reboot.
+	waitNoted(n1, `"keys":["`)
+	n1.StopDaemon()
+	n1.Sh("ip link del k3snet-wg || true")
+	n1.StartDaemon()
 	l.Must(bothRouteBy(n1, n2, byWireGuard)())
 }
 

@@ -37,18 +37,30 @@ type Part struct {
 	failing atomic.Pointer[[]string]
 }
 
-// Failing returns the sorted names of the peers that are known to fail, and of those among before that are not known to work.
+// Failing returns the sorted names of the peers that fail or wait, and of those among before that are not known to work.
 func (p *Part) Failing(n *plan.Network, before []string) []string {
 	names := slices.DeleteFunc(slices.Clone(before), func(name string) bool {
 		peer := n.Peer(name)
-		return peer == nil || p.Prober.Describe(n, peer, p.Refused()).State == string(OK)
+		return peer == nil || p.reaches(peer)
 	})
+	for _, peer := range n.Peers {
+		if peer.Waiting {
+			names = append(names, peer.Node.Name)
+		}
+	}
 	if now := p.failing.Load(); now != nil {
 		names = append(names, *now...)
 	}
 	slices.Sort(names)
 	return slices.Compact(names)
 }
+
+func (p *Part) reaches(peer *plan.Peer) bool {
+	return len(peer.Hops) > 0 && !slices.ContainsFunc(peer.Hops, func(h plan.Hop) bool { return !p.Prober.Verdict(h.CIDR).Carries() })
+}
+
+// ReachesAny reports whether the pods of some peer are known to be reached.
+func (p *Part) ReachesAny(n *plan.Network) bool { return slices.ContainsFunc(n.Peers, p.reaches) }
 
 // Watch runs the prober.
 func (p *Part) Watch(ctx context.Context, e loop.Events) error {

@@ -34,6 +34,9 @@ func lostPeers(ctx context.Context, n *plan.Network, before record) error {
 			lost, first = lost+1, cmp.Or(first, "node "+peer.Node.Name+": "+why)
 		}
 	}
+	if alive == 0 && before.Reached {
+		return hiddenPeers(ctx, n, tried)
+	}
 	if lost == 0 || before.Settings == "" && 2*lost <= alive {
 		return nil
 	}
@@ -49,20 +52,47 @@ func sample(n *plan.Network, excused []string) (tried []plan.Peer) {
 			continue
 		}
 		if peer.Problem != nil && len(addresses) > 0 {
-			const small = 100
-			peer.Node = &plan.Node{Name: peer.Node.Name}
-			peer.Hops = []plan.Hop{{CIDR: inet.Single(addresses[0]), Path: plan.External, Endpoint: addresses[0], MTU: small}}
+			peer = askedAt(peer, addresses[:1])
 		}
 		tried = append(tried, peer)
 	}
 	return tried
 }
 
+// askedAt has a sweep probe the node's own addresses in place of its pods.
+func askedAt(peer plan.Peer, addresses []netip.Addr) plan.Peer {
+	const small = 100
+	peer.Node, peer.Hops = &plan.Node{Name: peer.Node.Name}, nil
+	for _, a := range addresses {
+		peer.Hops = append(peer.Hops, plan.Hop{CIDR: inet.Single(a), Path: plan.External, Endpoint: a, MTU: small})
+	}
+	return peer
+}
+
+// hiddenPeers is for when all peers look dead, or seem to run no daemon. They do so too
+// if the change has this node read the wrong annotations, or choose the wrong addresses.
+func hiddenPeers(ctx context.Context, n *plan.Network, tried []plan.Peer) error {
+	var asked []plan.Peer
+	for _, peer := range tried {
+		asked = append(asked, askedAt(peer, n.Peer(peer.Node.Name).Node.Addresses()))
+	}
+	verdicts, _ := probe.Sweep(ctx, n.PodCIDRs, asked) // the first sweep has worked
+	for _, peer := range asked {
+		for _, h := range peer.Hops {
+			if verdicts[h.CIDR].Carries() {
+				why := cmp.Or(n.Peer(peer.Node.Name).Remark(), "not where this node now looks for it")
+				return fmt.Errorf("this node reaches the pods of no peer; node %s answers at %s, but: %s", peer.Node.Name, h.Endpoint, why)
+			}
+		}
+	}
+	return nil
+}
+
 // judge counts the loss of large packets only if they are known to have passed.
 func judge(n *plan.Network, peer plan.Peer, verdicts map[netip.Prefix]probe.Verdict, strict bool) (answers bool, why string) {
 	for _, h := range peer.Hops {
 		v := verdicts[h.CIDR]
-		if !slices.Contains([]probe.State{probe.OK, probe.Deaf, probe.Blocked, probe.MTU}, v.State) {
+		if !v.Carries() && v.State != probe.Blocked {
 			continue
 		}
 		if peer.Problem != nil {

@@ -39,6 +39,8 @@ type record struct {
 	// Settings is a digest of the settings and the version that last passed.
 	Settings string   `json:"settings"`
 	Failing  []string `json:"failing,omitempty"`
+	// Reached is set if the pods of some peer were reached.
+	Reached bool `json:"reached,omitempty"`
 	// Cut is set if the node did not forward its pods' traffic.
 	Cut bool `json:"cut,omitempty"`
 }
@@ -138,6 +140,8 @@ func (r *Part) try(ctx context.Context, p *plan.Plan, o *loop.Outcome) {
 // store only warns: without the file, the next trial is like the first.
 func (r *Part) store(n *plan.Network) {
 	now := record{Settings: r.settings, Failing: r.Peers.Failing(n, r.stored.Failing), Cut: r.stored.Cut}
+	// A daemon that has just started knows of no peer yet.
+	now.Reached = r.stored.Reached || r.Peers.ReachesAny(n)
 	if len(now.Failing) == 0 {
 		now.Failing = nil
 	}
