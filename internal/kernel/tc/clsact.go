@@ -115,7 +115,8 @@ func (ours Programs) Remove(index int) error {
 	} else if err != nil {
 		return fmt.Errorf("removing tc filters: %w", err)
 	}
-	if isPort := link.Attrs().MasterIndex != 0 && link.Type() == "veth"; isPort || found.foreignIngress || found.foreignEgress {
+	// Where there is tcx, we add the qdisc to no other device.
+	if isPort := link.Attrs().MasterIndex != 0 && link.Type() == "veth"; isPort || HasTCX() || found.foreignIngress || found.foreignEgress {
 		for _, filter := range found.ours {
 			err = errors.Join(err, netlink.FilterDel(filter))
 		}

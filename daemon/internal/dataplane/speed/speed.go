@@ -140,7 +140,9 @@ func (f *FastPath) load(ctx context.Context) (_ *fastpath.FastPath, o loop.Outco
 		return nil, loop.Outcome{Again: wait}
 	}
 	open, refused := fastpath.Open(ctx)
-	if refused != nil {
+	if refused != nil && ctx.Err() != nil {
+		return nil, o
+	} else if refused != nil {
 		_, err := loop.Remove(ctx, f)
 		o.Found(status.FastPath, errors.Join(refused, err), loop.Degraded, slowAdvice)
 		f.loadDelay = longer(f.loadDelay)
