@@ -30,11 +30,11 @@ groups:
           description: kubectl k3snet status, or k3snet-daemon status on the node, gives the reason and the advice.
 
       # A node that is cut off blames its peers too. So a peer is named only if it
-      # has at least half as many complaints as the peer with the most.
+      # has more than half as many complaints as the peer with the most.
       - alert: K3snetPeersBlocked
         expr: >-
           count by (job, peer) (k3snet_peer_unreachable{state="blocked"})
-          >= on (job) group_left max by (job) (count by (job, peer) (k3snet_peer_unreachable{state="blocked"})) / 2
+          > on (job) group_left max by (job) (count by (job, peer) (k3snet_peer_unreachable{state="blocked"})) / 2
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -44,7 +44,7 @@ groups:
       - alert: K3snetLargePacketsLost
         expr: >-
           count by (job, peer) (k3snet_peer_unreachable{state="mtu"})
-          >= on (job) group_left max by (job) (count by (job, peer) (k3snet_peer_unreachable{state="mtu"})) / 2
+          > on (job) group_left max by (job) (count by (job, peer) (k3snet_peer_unreachable{state="mtu"})) / 2
         for: 5m
         labels: {severity: critical}
         annotations:

@@ -51,3 +51,35 @@ tests:
           - {labels: '{alertname="K3snetAddressesNearlyExhausted", instance="b"}', value: 1}
           - {labels: '{alertname="K3snetRepeatedRepairs", instance="b"}', value: 1}
           - {labels: '{alertname="K3snetTrafficRefused", instance="b"}', value: 1}
+  - name: one of three nodes is cut off
+    interval: 1m
+    input_series:
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="a", peer="x", state="blocked"}', values: 1x10}
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="b", peer="x", state="blocked"}', values: 1x10}
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="x", peer="a", state="blocked"}', values: 1x10}
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="x", peer="b", state="blocked"}', values: 1x10}
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="a", peer="x", state="mtu"}', values: 1x10}
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="b", peer="x", state="mtu"}', values: 1x10}
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="x", peer="a", state="mtu"}', values: 1x10}
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="x", peer="b", state="mtu"}', values: 1x10}
+    promql_expr_test:
+      - expr: count by (alertname, peer) (ALERTS{alertstate="firing"})
+        eval_time: 8m
+        exp_samples:
+          - {labels: '{alertname="K3snetPeersBlocked", peer="x"}', value: 1}
+          - {labels: '{alertname="K3snetLargePacketsLost", peer="x"}', value: 1}
+  - name: two nodes blame each other
+    interval: 1m
+    input_series:
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="a", peer="x", state="blocked"}', values: 1x10}
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="x", peer="a", state="blocked"}', values: 1x10}
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="a", peer="x", state="mtu"}', values: 1x10}
+      - {series: 'k3snet_peer_unreachable{job="k3snet", instance="x", peer="a", state="mtu"}', values: 1x10}
+    promql_expr_test:
+      - expr: count by (alertname, peer) (ALERTS{alertstate="firing"})
+        eval_time: 8m
+        exp_samples:
+          - {labels: '{alertname="K3snetPeersBlocked", peer="a"}', value: 1}
+          - {labels: '{alertname="K3snetPeersBlocked", peer="x"}', value: 1}
+          - {labels: '{alertname="K3snetLargePacketsLost", peer="a"}', value: 1}
+          - {labels: '{alertname="K3snetLargePacketsLost", peer="x"}', value: 1}
