@@ -95,6 +95,7 @@ func TestChartGrantsOnlyWhatAFeatureNeeds(t *testing.T) {
 		more, absent []string
 	}{
 		{values: "config.mode=custom"},
+		{values: "config.backend=null,config.mode=null,config.hostPortAddresses=null,config.clusterCIDRs=null"},
 		{values: `conflist=\{\}`},
 		{values: "config.fastPath=true", more: []string{"k3snet BPF", "k3snet PERFMON"}},
 		{values: "dacOverride=true", more: []string{"k3snet DAC_OVERRIDE"}},

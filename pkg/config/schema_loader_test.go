@@ -51,6 +51,9 @@ func TestSchemaJudgesAsTheLoader(t *testing.T) {
 		_, hasForm := forms[o.arg]
 		exact := hasOwnForm || hasForm || o.kind == kindText && strings.Contains(o.arg, "|")
 		for _, v := range plainValues {
+			if o.key == filledIn && v == nil {
+				continue
+			}
 			schemaErr, loaderErr := judge(o.key, v)
 			// A name may be a number, though not every number.
 			_, isText := v.(string)

@@ -87,6 +87,16 @@ func onlyKeys(keys object, types ...string) object {
 // steering options decide on the pod's mounts and rights, so the chart takes them in one spelling only.
 var steering = []string{"mode", "backend", "fastPath", "multicast", "networkPolicy", "networkPolicyAudit"}
 
+// filledIn is the option that the templates give a value if it is null, as Helm does for a key of values.yaml.
+const filledIn = "backend"
+
+func anys(words []string) (list []any) {
+	for _, word := range words {
+		list = append(list, word)
+	}
+	return list
+}
+
 const (
 	octetForm  = `(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)`
 	ipv4Form   = `(` + octetForm + `\.){3}` + octetForm
@@ -120,6 +130,9 @@ func (o option) schema() object {
 	if slices.Contains(steering, o.key) {
 		if s["type"] = "boolean"; isChoice {
 			s["type"], s["enum"] = "string", strings.Split(o.arg, "|")
+		}
+		if o.key == filledIn {
+			s["type"], s["enum"] = []string{"string", "null"}, append(anys(strings.Split(o.arg, "|")), nil)
 		}
 		return s
 	}

@@ -64,7 +64,8 @@ true
 {{- $from = get $file (first $path) | default dict -}}
 {{- $given = get $given (first $path) | default dict -}}
 {{- end -}}
-{{- if and (hasKey $from $key) (not (hasKey $given $key)) -}}
+{{- $named := ternary (not (empty $given.backend)) (hasKey $given $key) (eq . "backend") -}}
+{{- if and (hasKey $from $key) (not $named) -}}
 {{- $setting := pick $from $key -}}
 {{- $_ := mergeOverwrite $kept (ternary (dict (first $path) $setting) $setting (gt (len $path) 1)) -}}
 {{- end -}}
