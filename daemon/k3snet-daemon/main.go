@@ -19,6 +19,7 @@ import (
 
 	"k3snet.io/k3snet/daemon"
 	"k3snet.io/k3snet/daemon/internal/cli/command"
+	"k3snet.io/k3snet/daemon/internal/cli/terminal"
 	"k3snet.io/k3snet/daemon/internal/dataplane/node"
 	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/plan"
@@ -50,7 +51,7 @@ func main() {
 		return
 	}
 	if !errors.Is(err, command.ErrReported) {
-		fmt.Fprintln(os.Stderr, "k3snet-daemon:", err)
+		fmt.Fprintln(os.Stderr, "k3snet-daemon:", terminal.PlainLines(err.Error()))
 	}
 	if _, usage := errors.AsType[command.UsageError](err); usage || errors.Is(err, plan.ErrMisconfigured) || errors.Is(err, kube.ErrNoCluster) {
 		os.Exit(2)

@@ -75,7 +75,7 @@ func rootCommand() *cobra.Command {
 		command.SmokeTest(s.connect),
 		bundleCommand(s),
 		routesCommand(s),
-		command.Migrate(s.connect),
+		command.Migrate(s.connectAsTold),
 		command.Uninstall("uninstall", s.connect),
 		command.Version(),
 	)

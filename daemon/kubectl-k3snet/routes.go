@@ -22,7 +22,10 @@ func routesCommand(s *session) *cobra.Command {
 			return err
 		}
 		var settings kube.ConfigMap
-		if err := api.Get(cmd.Context(), kube.Path(namespace, "configmaps", remote.Name), &settings); err != nil && kube.Code(err) != http.StatusNotFound {
+		err = api.Get(cmd.Context(), kube.Path(namespace, "configmaps", remote.Name), &settings)
+		if kube.Code(err) == http.StatusNotFound {
+			cmd.PrintErrf("There is no ConfigMap %s/%s, so the default settings hold.\n", namespace, remote.Name)
+		} else if err != nil {
 			return err
 		}
 		cfg, err := config.Parse([]byte(settings.Data["config.yaml"]))

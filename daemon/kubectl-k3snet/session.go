@@ -24,6 +24,8 @@ func newSession(root *cobra.Command) *session {
 	flags.StringVar(&s.kubeconfig, "kubeconfig", "", "Path to the kubeconfig file")
 	names.ClusterOverrideFlags.APIServer.ShortName = "s"
 	names.ContextOverrideFlags.Namespace.Description = "The pods' namespace, for a command that names pods; for the others k3snet's own"
+	names.Timeout.Description = "How long one request to the API may take, such as 2m; 0 means 30s"
+	names.ClusterOverrideFlags.DisableCompression.Description = "Has no effect: answers are never compressed"
 	clientcmd.BindOverrideFlags(&s.overrides, flags, names)
 	_ = root.MarkPersistentFlagFilename("kubeconfig")
 	_ = root.RegisterFlagCompletionFunc("context", s.completeContexts)
@@ -64,4 +66,10 @@ func (s *session) connect(ctx context.Context) (*kube.Client, string, error) {
 		return nil, "", err
 	}
 	return c.API, c.Namespace, nil
+}
+
+// connectAsTold is a command.Connect that gives a namespace only if --namespace does.
+func (s *session) connectAsTold(context.Context) (*kube.Client, string, error) {
+	api, err := kube.ConnectAs(s.caller())
+	return api, s.overrides.Context.Namespace, err
 }

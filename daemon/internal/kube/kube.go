@@ -5,6 +5,7 @@ package kube
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -128,6 +129,9 @@ func (c *Client) Reconnect() {
 	c.http.CloseIdleConnections()
 }
 
+// Timeout bounds one request: kubectl's --request-timeout, if that was given.
+func (c *Client) Timeout() time.Duration { return cmp.Or(c.config.Timeout, requestTimeout) }
+
 // Host returns the API server's host name or address.
 func (c *Client) Host() string { return c.base.Hostname() }
 
@@ -164,7 +168,7 @@ func (c *Client) Delete(ctx context.Context, path string) error {
 // do sends in as JSON and decodes the answer into out. Either may be nil. If a
 // busy server names a pause, it tries again after that, for as long as its time lasts.
 func (c *Client) do(ctx context.Context, method, path, contentType string, in, out any) error {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	ctx, cancel := context.WithTimeout(ctx, c.Timeout())
 	defer cancel()
 	var body []byte
 	if in != nil {

@@ -12,6 +12,8 @@ import (
 	"path/filepath"
 	"testing"
 	"time"
+
+	"k8s.io/client-go/rest"
 )
 
 func serve(t *testing.T, answer func(*http.Request) string) *Client {
@@ -117,5 +119,25 @@ users: [{name: u, user: {auth-provider: {name: oidc, config: {idp-issuer-url: %[
 	}
 	if err != nil || got != "Bearer "+token {
 		t.Errorf("got %q, %v", got, err)
+	}
+}
+
+// deadlineMeter notes how long a request may take, and sends none.
+type deadlineMeter struct{ left time.Duration }
+
+func (m *deadlineMeter) RoundTrip(r *http.Request) (*http.Response, error) {
+	deadline, _ := r.Context().Deadline()
+	m.left = time.Until(deadline)
+	return nil, io.EOF
+}
+
+func TestALongerRequestTimeoutHolds(t *testing.T) {
+	meter := &deadlineMeter{}
+	client, err := New(&rest.Config{Host: "http://api.invalid", Timeout: time.Hour, Transport: meter})
+	if err != nil {
+		t.Fatal(err)
+	}
+	if err := client.Get(t.Context(), NodesPath, nil); !errors.Is(err, io.EOF) || meter.left < time.Hour/2 {
+		t.Errorf("the request had %s: %v", meter.left, err)
 	}
 }

@@ -10,6 +10,7 @@ import (
 )
 
 // Migrate is the command that moves a cluster from flannel and back.
+// It finds k3snet by itself, so connect may return no namespace.
 func Migrate(connect Connect) *cobra.Command {
 	var opts migrate.Options
 	cmd := &cobra.Command{
@@ -25,10 +26,11 @@ before the next. It stops at a failure. Run it again to resume.`,
 			if opts.Timeout <= 0 {
 				return UsageError{errors.New("--timeout must be above zero")}
 			}
-			api, _, err := connect(cmd.Context())
+			api, namespace, err := connect(cmd.Context())
 			if err != nil {
 				return err
 			}
+			opts.Namespace = namespace
 			return migrate.Run(cmd.Context(), api, opts, cmd.OutOrStdout())
 		},
 	}

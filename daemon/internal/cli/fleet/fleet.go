@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strings"
 
+	"k3snet.io/k3snet/daemon/internal/cli/terminal"
 	"k3snet.io/k3snet/daemon/internal/kube"
 )
 
@@ -100,7 +101,7 @@ func (f *Fleet) checkRights(ctx context.Context, further []kube.Right) error {
 }
 
 // Say prints a line of progress.
-func (f *Fleet) Say(format string, args ...any) { _, _ = fmt.Fprintf(f.out, format+"\n", args...) }
+func (f *Fleet) Say(format string, args ...any) { terminal.Say(f.out, format, args...) }
 
 func (f *Fleet) template() kube.PodSpec { return f.daemonSet.Spec.Template.Spec }
 

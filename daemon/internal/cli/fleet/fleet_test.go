@@ -51,3 +51,11 @@ func TestAdviceFitsThePodsThatAreLeft(t *testing.T) {
 		}
 	}
 }
+
+func TestPodsCannotSteerTheTerminal(t *testing.T) {
+	var out strings.Builder
+	(&Fleet{out: &out}).Say("n1: FAILED: %s", indented("a\x1b[2J\rb\nn2: clean\n"))
+	if want := "n1: FAILED: a [2J b\n  n2: clean\n"; out.String() != want {
+		t.Errorf("got %q", &out)
+	}
+}

@@ -195,13 +195,13 @@ func (f *Fleet) cleanNodes(ctx context.Context, nodes []kube.NodeObject, o Unins
 		switch pod := pods[names[i]]; {
 		case pod.Status.Phase != "Succeeded":
 			failed++
-			f.Say("%s: FAILED: %s", node.Name, pod.Message())
+			f.Say("%s: FAILED: %s", node.Name, indented(pod.Message()))
 		case o.DryRun:
 			log, err := f.log(ctx, names[i])
 			if err != nil {
 				return fmt.Errorf("read the answer of %s: %w", node.Name, err)
 			}
-			f.Say("%s:\n  %s", node.Name, strings.ReplaceAll(strings.TrimSpace(log), "\n", "\n  "))
+			f.Say("%s:\n  %s", node.Name, indented(log))
 		default:
 			f.Say("%s: clean", node.Name)
 		}
@@ -211,6 +211,9 @@ func (f *Fleet) cleanNodes(ctx context.Context, nodes []kube.NodeObject, o Unins
 	}
 	return nil
 }
+
+// indented keeps a pod's further lines from passing for the command's own.
+func indented(text string) string { return strings.ReplaceAll(strings.TrimSpace(text), "\n", "\n  ") }
 
 // uninstallPod is the daemon's own pod, with its settings and credentials, and
 // with the mounts changed so that it can delete what the daemon only uses.
@@ -272,7 +275,7 @@ func (f *Fleet) uninstallPod(o UninstallOptions) (spec, container kube.Object, e
 }
 
 func (f *Fleet) log(ctx context.Context, pod string) (string, error) {
-	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
+	ctx, cancel := context.WithTimeout(ctx, f.Client.Timeout())
 	defer cancel()
 	body, err := f.Client.Stream(ctx, f.Path("pods", pod, "log"), "*/*")
 	if err != nil {

@@ -72,6 +72,8 @@ func (m *migration) find(ctx context.Context) error {
 		return errors.New("k3snet is not installed. Apply its manifest first: beside flannel it waits and changes nothing")
 	case len(ours) > 1:
 		return fmt.Errorf("several DaemonSets run k3snet: %v. Move such a cluster by hand, as docs/migration.md describes", ours)
+	case m.Namespace != "" && m.Namespace != ours[0].Namespace:
+		return fmt.Errorf("--namespace: k3snet is in %s, not in %s. To name flannel's, give --flannel-daemonset", ours[0].Namespace, m.Namespace)
 	}
 	m.flannel, m.ours = flannel[0], ours[0]
 	m.nodes, err = m.listNodes(ctx)

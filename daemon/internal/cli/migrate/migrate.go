@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"k3snet.io/k3snet/daemon/internal/cli/terminal"
 	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/takeover"
 )
@@ -32,6 +33,8 @@ type Options struct {
 	Force bool
 	// Nodes limits the run. Empty means all.
 	Nodes []string
+	// Namespace is where the caller expects k3snet. Empty means anywhere.
+	Namespace string
 	// Flannel is its DaemonSet as namespace/name. Empty finds it.
 	Flannel string
 	// Timeout bounds each wait.
@@ -73,9 +76,7 @@ func Run(ctx context.Context, api *kube.Client, opts Options, out io.Writer) err
 	return m.forward(ctx, settings, todo)
 }
 
-func (m *migration) say(format string, args ...any) {
-	_, _ = fmt.Fprintf(m.out, format+"\n", args...)
-}
+func (m *migration) say(format string, args ...any) { terminal.Say(m.out, format, args...) }
 
 // step is one thing that happens to a node.
 type step struct {

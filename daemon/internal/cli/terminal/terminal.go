@@ -2,6 +2,8 @@
 package terminal
 
 import (
+	"fmt"
+	"io"
 	"strings"
 	"unicode"
 )
@@ -23,4 +25,9 @@ func PlainLines(s string) string {
 		lines[i] = Plain(line)
 	}
 	return strings.Join(lines, "\n")
+}
+
+// Say prints a message as PlainLines. It is for progress, which no failure to write should stop.
+func Say(w io.Writer, format string, args ...any) {
+	_, _ = fmt.Fprintln(w, PlainLines(fmt.Sprintf(format, args...)))
 }
