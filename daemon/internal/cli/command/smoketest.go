@@ -20,6 +20,7 @@ func SmokeTest(connect Connect) *cobra.Command {
 			"It uses your kubeconfig and the DaemonSet's image, and removes what it creates.",
 		Args: NoArgs,
 	}
+	format := OutputFlag(cmd)
 	open := runsPods(cmd, connect, &o.Namespace, &o.Timeout)
 	cmd.Flags().StringVarP(&o.Selector, "selector", "l", "", "test only the nodes with these labels")
 	cmd.Flags().DurationVar(&o.Patience, "check-timeout", 20*time.Second, "how long a failing check is tried again")
@@ -36,7 +37,11 @@ func SmokeTest(connect Connect) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return smoke.Run(cmd.Context(), client, o, cmd.OutOrStdout())
+		progress := cmd.OutOrStdout()
+		if format.JSON() {
+			progress = cmd.ErrOrStderr()
+		}
+		return smoke.Run(cmd.Context(), client, o, progress, func(r smoke.Report) error { return format.Write(cmd.OutOrStdout(), r, r.Print) })
 	}
 	return cmd
 }

@@ -53,9 +53,9 @@ type test struct {
 	skipped map[kind]string
 }
 
-// Run tests the cluster, prints progress and a table, and cleans up.
-func Run(ctx context.Context, client *kube.Client, o Options, out io.Writer) (err error) {
-	f, err := fleet.Open(ctx, client, o.Namespace, "smoke", out,
+// Run tests the cluster, hands the outcome to show, and cleans up.
+func Run(ctx context.Context, client *kube.Client, o Options, progress io.Writer, show func(Report) error) (err error) {
+	f, err := fleet.Open(ctx, client, o.Namespace, "smoke", progress,
 		kube.Right{Verb: "get", Resource: "configmaps", Namespace: o.Namespace, Name: fleet.Name},
 		kube.Right{Verb: "create", Resource: "services", Namespace: o.Namespace},
 		kube.Right{Verb: "list", Resource: "services", Namespace: o.Namespace},
@@ -69,8 +69,9 @@ func Run(ctx context.Context, client *kube.Client, o Options, out io.Writer) (er
 		return err
 	}
 	if cfg.Mode != config.ModeK3snet && !o.Force {
-		t.Say("Skipped: in mode %s the pods' network is not k3snet's alone. Give --force to test it anyway.", cfg.Mode)
-		return nil
+		report := summarise(nil, nil)
+		report.Skipped = fmt.Sprintf("in mode %s the pods' network is not k3snet's alone. Give --force to test it anyway.", cfg.Mode)
+		return show(report)
 	}
 	t.hostPorts = cfg.HostPorts
 	t.skipBySettings(cfg)
@@ -110,7 +111,8 @@ func Run(ctx context.Context, client *kube.Client, o Options, out io.Writer) (er
 	if err := t.runClients(ctx); err != nil {
 		return err
 	}
-	return report(out, t.rows, t.skipped)
+	report := summarise(t.rows, t.skipped)
+	return errors.Join(show(report), report.err())
 }
 
 // internalIPs returns a node's first address of each family.

@@ -2,7 +2,9 @@ package smoke
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
+	"io"
 	"net/netip"
 	"slices"
 	"strings"
@@ -56,6 +58,29 @@ func TestPlanLeavesOutWhatCannotWork(t *testing.T) {
 	for _, c := range planned(rows, 0, map[kind]string{hairpin: "off"}) {
 		if c.Kind == hairpin || c.Addr.Addr().Is6() {
 			t.Errorf("an IPv4 pod with no hairpin is given %+v", c)
+		}
+	}
+}
+
+func report(out io.Writer, rows []*row, skipped map[kind]string) error {
+	r := summarise(rows, skipped)
+	return errors.Join(r.Print(out), r.err())
+}
+
+func TestReportAsTextAndJSON(t *testing.T) {
+	checks := []check{{Kind: podToPod}, {Kind: dns, Name: "a"}, {Kind: dns, Name: "b"}}
+	r := summarise([]*row{{node: "n1", checks: checks, reasons: []string{"", "", "no answer"}}}, map[kind]string{hostPort: "why"})
+	var out strings.Builder
+	if err := errors.Join(r.Print(&out), json.NewEncoder(&out).Encode(r)); err != nil {
+		t.Fatal(err)
+	}
+	for _, want := range []string{
+		"n1 ok 1/1 - - - - - - FAILED 1/2 - -", "Not checked: host port: why",
+		`{"ok":false,"causes":["DNS fails from n1"],"nodes":[{"name":"n1","tested":true,`, `"host-port":"why"`,
+		`"checks":{"dns":{"passed":1,"failed":1},"pod-to-pod":{"passed":1,"failed":0}},"failures":["n1, DNS (b): no answer"]`,
+	} {
+		if !strings.Contains(strings.Join(strings.Fields(out.String()), " "), want) {
+			t.Errorf("no %s in:\n%s", want, &out)
 		}
 	}
 }
