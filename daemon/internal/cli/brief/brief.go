@@ -13,6 +13,9 @@ import (
 // maxPeers bounds the faulty peers that are named.
 const maxPeers = 32
 
+// waiting is the state of a peer with no daemon yet.
+const waiting = "waiting"
+
 // Status is one node's.
 type Status struct {
 	Version string `json:"version"`
@@ -85,7 +88,9 @@ func Of(full []byte) (*Status, error) {
 			s.FaultyPeers = append(s.FaultyPeers, p.Peer)
 		}
 	}
-	slices.SortFunc(s.FaultyPeers, func(a, b Peer) int { return cmp.Compare(a.Name, b.Name) })
+	// Nodes that are meant to be without k3snet wait for ever, and must not crowd out the rest.
+	rank := map[string]int{waiting: 1}
+	slices.SortFunc(s.FaultyPeers, func(a, b Peer) int { return cmp.Or(rank[a.State]-rank[b.State], cmp.Compare(a.Name, b.Name)) })
 	s.FaultyPeers = slices.Clone(s.FaultyPeers[:min(maxPeers, len(s.FaultyPeers))])
 	return &s, nil
 }
@@ -99,4 +104,21 @@ func (s *Status) Peers() (all, faulty int) {
 		}
 	}
 	return all, faulty
+}
+
+// StopWaitingFor forgets the peers that wait for a daemon which they are not meant to get.
+func (s *Status) StopWaitingFor(leftOut map[string]bool) {
+	s.FaultyPeers = slices.DeleteFunc(s.FaultyPeers, func(p Peer) bool { return p.State == waiting && leftOut[p.Name] })
+	named := 0
+	for _, p := range s.FaultyPeers {
+		if p.State == waiting {
+			named++
+		}
+	}
+	// The count also covers those that the list has no room for.
+	if rest := max(named, s.PeerStates[waiting]-len(leftOut)); rest > 0 {
+		s.PeerStates[waiting] = rest
+	} else {
+		delete(s.PeerStates, waiting)
+	}
 }

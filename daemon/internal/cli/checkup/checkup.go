@@ -18,11 +18,14 @@ import (
 	"k3snet.io/k3snet/daemon/internal/policy/source"
 )
 
+const dnsNamespace, dnsLabels = "kube-system", "k8s-app=kube-dns"
+
 // Run examines the nodes of a survey.
 func Run(ctx context.Context, c *remote.Cluster, scope overview.Scope, survey overview.Report) (Report, error) {
 	e := Evidence{Survey: survey}
 	e.API = readService(ctx, c.API, "default", "component=apiserver,provider=kubernetes")
-	e.DNS = readService(ctx, c.API, "kube-system", "k8s-app=kube-dns")
+	e.DNS = readService(ctx, c.API, dnsNamespace, dnsLabels)
+	e.DNSPolicy = readDNSPolicy(ctx, c.API)
 	e.Policies.Count, e.Policies.Example, e.Policies.Err = source.Count(ctx, c.API)
 
 	entered := slices.DeleteFunc(slices.Clone(survey.Nodes), func(n overview.Node) bool { return n.Status == nil })
@@ -51,6 +54,13 @@ func diagnose(ctx context.Context, c *remote.Cluster, scope overview.Scope, n ov
 	}
 	d.Raw = answer
 	return d
+}
+
+// readDNSPolicy finds none without the rights to look, and then a silent DNS is reported.
+func readDNSPolicy(ctx context.Context, api *kube.Client) string {
+	policies, _ := kube.List[networkPolicy](ctx, api, "/apis/networking.k8s.io/v1/namespaces/"+dnsNamespace+"/networkpolicies", nil)
+	pods, _ := kube.List[kube.Pod](ctx, api, kube.Path(dnsNamespace, "pods"), kube.Labelled(dnsLabels))
+	return restricting(policies, pods)
 }
 
 func readService(ctx context.Context, api *kube.Client, namespace, labels string) (s Service) {

@@ -17,7 +17,9 @@ type Evidence struct {
 	Survey   overview.Report
 	Nodes    []Diagnosis
 	API, DNS Service
-	Policies struct {
+	// DNSPolicy names one that can shut a node's question out while pods get their answers.
+	DNSPolicy string
+	Policies  struct {
 		Count   int
 		Example string
 		Err     error

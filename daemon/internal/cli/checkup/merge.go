@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"k3snet.io/k3snet/daemon/internal/cli/brief"
 	"k3snet.io/k3snet/daemon/internal/cli/overview"
 )
 
@@ -132,7 +133,15 @@ func (m *merger) itemsOf(d Diagnosis) (items []item) {
 	}
 	for _, c := range d.Checks {
 		for _, f := range c.Findings {
-			items = append(items, item{Finding{Check: c.Name, Cause: f.Cause, Fix: f.Fix}, d.Node, f.Peer})
+			// The survey has kept any complaint about such a peer but that it waits.
+			stillFaulty := slices.ContainsFunc(d.Node.Status.FaultyPeers, func(p brief.Peer) bool { return p.Name == f.Peer })
+			switch {
+			case c.Name == "skipped-peers" && m.Survey.LeftOut[f.Peer] && !stillFaulty:
+			case c.Name == "dns" && m.DNSPolicy != "":
+				m.skip(c.Name, "the NetworkPolicy "+m.DNSPolicy+" may keep nodes from the DNS; kubectl k3snet smoke-test asks from pods", name)
+			default:
+				items = append(items, item{Finding{Check: c.Name, Cause: f.Cause, Fix: f.Fix}, d.Node, f.Peer})
+			}
 		}
 		// A node that enforces no policies may not list them, but the caller has.
 		switch policies := m.Policies; {

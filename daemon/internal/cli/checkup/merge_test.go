@@ -1,6 +1,7 @@
 package checkup
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -9,6 +10,7 @@ import (
 
 	"k3snet.io/k3snet/daemon/internal/cli/brief"
 	"k3snet.io/k3snet/daemon/internal/cli/overview"
+	"k3snet.io/k3snet/daemon/internal/kube"
 )
 
 // evidence has nodes n1 to n4. Each line is "node|check|peer|cause", or "node|check" for one that was not run.
@@ -71,6 +73,15 @@ func TestOneCauseIsOneFinding(t *testing.T) {
 			lines: []string{"n1|dns||silent", "n2|dns||silent", "n4|foreign-firewall||drops 53"},
 			want:  []string{"foreign-firewall [n4] drops 53, dns [n1 n2]"},
 		},
+		"DNS that admits only pods": {lines: []string{"n1|dns||silent"}, edit: func(e *Evidence) { e.DNSPolicy = "kube-system/dns" }},
+		"nodes that are left out": {
+			lines: []string{"n1|skipped-peers|edge|it waits", "n2|skipped-peers|clash|it overlaps"},
+			edit: func(e *Evidence) {
+				e.Survey.LeftOut = map[string]bool{"edge": true, "clash": true}
+				e.Nodes[1].Node.Status.FaultyPeers = []brief.Peer{{Name: "clash", State: "skipped"}}
+			},
+			want: []string{"skipped-peers [n2] it overlaps"},
+		},
 		"DNS with no pod": {edit: func(e *Evidence) { e.DNS.Ready = 0 }, want: []string{"dns [] the cluster's DNS has no ready endpoint"}},
 		"no DNS to ask":   {edit: func(e *Evidence) { e.DNS = Service{Err: errors.New("none")} }},
 		"another VNI": {
@@ -115,5 +126,23 @@ func TestFindingsCannotSteerTheTerminal(t *testing.T) {
 	var out strings.Builder
 	if err := Merge(evidence("n1|a\x1b[2J||b\x1b[2J\rc", "n2|d\a")).Print(&out); err != nil || strings.ContainsAny(out.String(), "\x1b\a\r") {
 		t.Errorf("got %q, %v", &out, err)
+	}
+}
+
+func TestPoliciesThatKeepNodesFromTheDNS(t *testing.T) {
+	const ingress = `"policyTypes": ["Ingress"]`
+	pods := []kube.Pod{{Meta: kube.Meta{Labels: map[string]string{"k8s-app": "kube-dns"}}}}
+	for spec, want := range map[string]string{
+		ingress + `, "ingress": [{"from": [{"namespaceSelector": {}}]}]`:        "p",
+		ingress + `, "ingress": [{"ports": [{"protocol": "TCP"}]}]`:             "p",
+		ingress + `, "ingress": [{"ports": [{"protocol": "UDP", "port": 53}]}]`: "",
+		ingress + `, "podSelector": {"matchLabels": {"k8s-app": "other"}}`:      "",
+		`"policyTypes": ["Egress"]`:                                             "",
+	} {
+		var p networkPolicy
+		err := json.Unmarshal([]byte(`{"metadata": {"name": "p"}, "spec": {`+spec+`}}`), &p)
+		if got := restricting([]networkPolicy{p}, pods); err != nil || got != want {
+			t.Errorf("%s: got %q, %v", spec, got, err)
+		}
 	}
 }

@@ -10,9 +10,14 @@ import (
 	"k3snet.io/k3snet/daemon/internal/kube"
 )
 
-// admits reports whether the DaemonSet's node affinity lets it run on a node.
-func (f *Fleet) admits(node kube.NodeObject) bool {
-	terms := f.template().Affinity.NodeAffinity.Required.NodeSelectorTerms
+// Admits reports whether the DaemonSet's nodeSelector and affinity let it run on a node, once it is not parked.
+func Admits(template kube.PodSpec, node kube.NodeObject) bool {
+	for key, want := range template.NodeSelector {
+		if got, has := node.Labels[key]; key != parkKey && (!has || got != want) {
+			return false
+		}
+	}
+	terms := template.Affinity.NodeAffinity.Required.NodeSelectorTerms
 	return len(terms) == 0 || slices.ContainsFunc(terms, func(t kube.NodeSelectorTerm) bool {
 		failsByLabel := func(r kube.Requirement) bool { return !holds(r, node.Labels) }
 		// The only field that can be matched is the name.

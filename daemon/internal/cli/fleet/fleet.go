@@ -117,15 +117,6 @@ func (f *Fleet) Path(resource string, name ...string) string {
 // Nodes lists the DaemonSet's nodes, narrowed by a label selector if one is
 // given.
 func (f *Fleet) Nodes(ctx context.Context, selector string) ([]kube.NodeObject, error) {
-	var terms []string
-	if selector != "" {
-		terms = append(terms, selector)
-	}
-	for key, value := range f.template().NodeSelector {
-		if key != parkKey {
-			terms = append(terms, key+"="+value)
-		}
-	}
-	nodes, err := kube.List[kube.NodeObject](ctx, f.Client, kube.NodesPath, kube.Labelled(strings.Join(terms, ",")))
-	return slices.DeleteFunc(nodes, func(n kube.NodeObject) bool { return !f.admits(n) }), err
+	nodes, err := kube.List[kube.NodeObject](ctx, f.Client, kube.NodesPath, kube.Labelled(selector))
+	return slices.DeleteFunc(nodes, func(n kube.NodeObject) bool { return !Admits(f.template(), n) }), err
 }

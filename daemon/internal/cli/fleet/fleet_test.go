@@ -26,10 +26,9 @@ func TestAffinityChoosesNodes(t *testing.T) {
 		`{"matchExpressions": [{"key": "a", "operator": "DoesNotExist"}, {"key": "cores", "operator": "Gt", "values": ["2"]}]}`: true,
 		`{"matchExpressions": [{"key": "type", "operator": "Exists"}, {"key": "cores", "operator": "Lt", "values": ["2"]}]}`:    false,
 	} {
-		f := &Fleet{}
-		f.daemonSet.Spec.Template.Spec = decode[kube.PodSpec](t,
+		template := decode[kube.PodSpec](t,
 			`{"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [`+terms+`]}}}}`)
-		if f.admits(node) != want {
+		if Admits(template, node) != want {
 			t.Errorf("the terms %s should give %t", terms, want)
 		}
 	}

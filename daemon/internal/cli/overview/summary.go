@@ -18,6 +18,9 @@ type Report struct {
 	OK       bool      `json:"ok"`
 	Problems []Problem `json:"problems"`
 	Nodes    []Node    `json:"nodes"`
+
+	// LeftOut has the cluster's nodes that are meant to be without k3snet.
+	LeftOut map[string]bool `json:"-"`
 }
 
 // State is a node's, in one word.
@@ -44,7 +47,7 @@ const (
 )
 
 var adviceFor = map[State]string{
-	Missing:   "Install k3snet; if it is installed, see whether the DaemonSet's nodeSelector and tolerations take in the node",
+	Missing:   "Install k3snet; if it is installed, see whether the DaemonSet tolerates the node's taints",
 	Down:      "Start the node or its kubelet, or delete the Node if the machine is gone",
 	Stopped:   "kubectl k3snet bundle collects the pod's logs",
 	Forbidden: "Ask for the verbs get and create on pods/exec in k3snet's namespace",

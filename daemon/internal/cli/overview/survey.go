@@ -14,7 +14,10 @@ import (
 	"strings"
 	"time"
 
+	"k8s.io/apimachinery/pkg/labels"
+
 	"k3snet.io/k3snet/daemon/internal/cli/brief"
+	"k3snet.io/k3snet/daemon/internal/cli/fleet"
 	"k3snet.io/k3snet/daemon/internal/cli/remote"
 	"k3snet.io/k3snet/daemon/internal/cli/terminal"
 	"k3snet.io/k3snet/daemon/internal/cluster"
@@ -38,7 +41,12 @@ var ErrNoSuchNode = errors.New("there is no such node")
 
 // Survey asks the nodes.
 func Survey(ctx context.Context, c *remote.Cluster, scope Scope) (Report, error) {
-	objects, err := scope.list(ctx, c.API)
+	// Those out of scope are still the others' peers.
+	all, err := kube.List[kube.NodeObject](ctx, c.API, kube.NodesPath, nil)
+	if err != nil {
+		return Report{}, fmt.Errorf("listing the Nodes: %w", err)
+	}
+	objects, err := scope.choose(all)
 	if err != nil {
 		return Report{}, err
 	}
@@ -47,28 +55,45 @@ func Survey(ctx context.Context, c *remote.Cluster, scope Scope) (Report, error)
 	if err != nil {
 		return Report{}, err
 	}
-	// The other nodes' pods are no concern of a narrowed survey.
 	var daemonSet *kube.DaemonSet
-	if len(scope.Names) == 0 && scope.Selector == "" {
-		err := c.API.Get(ctx, kube.DaemonSetPath(c.Namespace, remote.Name), &daemonSet)
-		if err != nil && !kube.Refused(err) && kube.Code(err) != http.StatusNotFound {
-			return Report{}, err
+	err = c.API.Get(ctx, kube.DaemonSetPath(c.Namespace, remote.Name), &daemonSet)
+	if err != nil && !kube.Refused(err) && kube.Code(err) != http.StatusNotFound {
+		return Report{}, err
+	}
+	leftOut := map[string]bool{}
+	for _, object := range all {
+		if _, hasPod := pods[object.Name]; !hasPod && whyLeftOut(object, daemonSet) != "" {
+			leftOut[object.Name] = true
 		}
 	}
 	progress := terminal.StartProgress(scope.Progress, "Asking the nodes", len(objects))
 	defer progress.End()
 	nodes := remote.Each(objects, func(object kube.NodeObject) Node {
 		defer progress.Step()
-		return scope.ask(ctx, c, object, pods[object.Name])
+		if leftOut[object.Name] {
+			return Node{Name: object.Name, State: NoPod, Note: whyLeftOut(object, daemonSet)}
+		}
+		n := scope.ask(ctx, c, object, pods[object.Name])
+		if n.Status != nil {
+			n.Status.StopWaitingFor(leftOut)
+		}
+		return n
 	})
-	return Summarise(nodes, daemonSet), context.Cause(ctx)
+	// The other nodes' pods are no concern of a narrowed survey.
+	if len(scope.Names) > 0 || scope.Selector != "" {
+		daemonSet = nil
+	}
+	report := Summarise(nodes, daemonSet)
+	report.LeftOut = leftOut
+	return report, context.Cause(ctx)
 }
 
-func (s Scope) list(ctx context.Context, api *kube.Client) ([]kube.NodeObject, error) {
-	objects, err := kube.List[kube.NodeObject](ctx, api, kube.NodesPath, kube.Labelled(s.Selector))
+func (s Scope) choose(all []kube.NodeObject) ([]kube.NodeObject, error) {
+	selector, err := labels.Parse(s.Selector)
 	if err != nil {
-		return nil, fmt.Errorf("listing the Nodes: %w", err)
+		return nil, fmt.Errorf("%w: --selector: %w", ErrNoSuchNode, err)
 	}
+	objects := slices.DeleteFunc(slices.Clone(all), func(o kube.NodeObject) bool { return !selector.Matches(labels.Set(o.Labels)) })
 	for _, name := range s.Names {
 		if !slices.ContainsFunc(objects, func(o kube.NodeObject) bool { return o.Name == name }) {
 			return nil, fmt.Errorf("%w: %q; kubectl get nodes lists them", ErrNoSuchNode, name)
@@ -78,6 +103,32 @@ func (s Scope) list(ctx context.Context, api *kube.Client) ([]kube.NodeObject, e
 		return nil, fmt.Errorf("%w: none has the labels %s", ErrNoSuchNode, s.Selector)
 	}
 	return slices.DeleteFunc(objects, func(o kube.NodeObject) bool { return len(s.Names) > 0 && !slices.Contains(s.Names, o.Name) }), nil
+}
+
+// whyLeftOut says why a node is meant to be without k3snet, if it is. daemonSet may be nil.
+func whyLeftOut(object kube.NodeObject, daemonSet *kube.DaemonSet) (why string) {
+	switch system := object.Labels["kubernetes.io/os"]; {
+	case isOurs(object), isFlannels(object):
+		return ""
+	case system != "" && system != "linux":
+		why = "k3snet does not run on " + system
+	case daemonSet != nil && !fleet.Admits(daemonSet.Spec.Template.Spec, object):
+		why = "the DaemonSet's nodeSelector or affinity leaves it out"
+	default:
+		return ""
+	}
+	if !object.Ready() {
+		why += "; the Node is NotReady"
+	}
+	return why
+}
+
+func isOurs(object kube.NodeObject) bool { return object.Annotations[cluster.NodeAnnotation] != "" }
+
+func isFlannels(object kube.NodeObject) bool {
+	return !isOurs(object) && slices.ContainsFunc(slices.Collect(maps.Keys(object.Annotations)), func(key string) bool {
+		return strings.HasSuffix(key, flannel.ManagerKey)
+	})
 }
 
 // Run runs a command on one node, within the scope's patience.
@@ -103,11 +154,7 @@ func (s Scope) ask(ctx context.Context, c *remote.Cluster, object kube.NodeObjec
 	}
 	var err error
 	n.Status, err = s.status(ctx, c, n.Name)
-	ours := object.Annotations[cluster.NodeAnnotation] != ""
-	flannels := !ours && slices.ContainsFunc(slices.Collect(maps.Keys(object.Annotations)), func(key string) bool {
-		return strings.HasSuffix(key, flannel.ManagerKey)
-	})
-	system := object.Labels["kubernetes.io/os"]
+	ours, flannels := isOurs(object), isFlannels(object)
 	switch noPod := errors.Is(err, remote.ErrNoPod); {
 	case err == nil && flannels:
 		n.State = Flannel
@@ -116,8 +163,6 @@ func (s Scope) ask(ctx context.Context, c *remote.Cluster, object kube.NodeObjec
 		n.State, n.Note = Flannel, "the Node is flannel's, and k3snet has no pod there"
 	case noPod && ours:
 		n.State, n.Note = NoPod, "k3snet has set it up but has no pod there, as under a host install: run k3snet-daemon status on the node"
-	case noPod && system != "" && system != "linux":
-		n.State, n.Note = NoPod, "k3snet does not run on "+system
 	case noPod:
 		n.State, n.Note = Missing, "k3snet has no pod there, and has never run there"
 	case errors.Is(err, remote.ErrNotRunning):

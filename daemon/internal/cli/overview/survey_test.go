@@ -23,6 +23,8 @@ import (
 // standIn is an API server with nodes, and a daemon behind each pod, which has its node's name.
 type standIn struct {
 	nodes, pods []string
+	// template is the spec of the DaemonSet's pods, if there is a DaemonSet.
+	template string
 	// daemon returns what a command prints, and its exit code.
 	daemon   func(node string, args []string) (stdout string, code int)
 	answered atomic.Int64
@@ -46,6 +48,11 @@ func (s *standIn) start(t testing.TB) *remote.Cluster {
 	for path, items := range map[string][]string{"/api/v1/nodes": s.nodes, "/api/v1/namespaces/net/pods": s.pods} {
 		list := `{"items": [` + strings.Join(items, ",") + `]}`
 		mux.HandleFunc(path, func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, list) })
+	}
+	if s.template != "" {
+		mux.HandleFunc(kube.DaemonSetPath("net", remote.Name), func(w http.ResponseWriter, _ *http.Request) {
+			_, _ = io.WriteString(w, `{"spec": {"template": {"spec": `+s.template+`}}}`)
+		})
 	}
 	mux.Handle("/api/v1/namespaces/net/pods/{node}/exec", websocket.Server{
 		Handshake: func(c *websocket.Config, _ *http.Request) error { c.Protocol = c.Protocol[:1]; return nil },
@@ -115,6 +122,44 @@ func TestSurveySaysWhatItCanOfEachNode(t *testing.T) {
 	} {
 		if !strings.Contains(text, want) {
 			t.Errorf("no %q in:\n%s", want, &out)
+		}
+	}
+}
+
+func TestNodesThatAreLeftOutAreNoProblem(t *testing.T) {
+	s := &standIn{template: `{"nodeSelector": {"net": "k3snet"}}`}
+	s.add("n1", `, "labels": {"net": "k3snet"}`, nodeIsReady, podRuns)
+	s.add("windows", `, "labels": {"net": "k3snet", "kubernetes.io/os": "windows"}`, nodeIsReady, "")
+	peers := `{"name": "windows", "state": "waiting"}`
+	// They are more than an answer names.
+	for i := range 40 {
+		s.add(fmt.Sprint("edge", i), "", `"status": {}`, "")
+		peers += fmt.Sprintf(`, {"name": "edge%d", "state": "waiting"}`, i)
+	}
+	for further, want := range map[string][]string{
+		"": nil,
+		`, {"name": "z", "state": "down", "reason": "why"}`:    {"z is unreachable from 1 of 1 peers: why"},
+		`, {"name": "a", "state": "waiting", "reason": "why"}`: {"a is unreachable from 1 of 1 peers: why"},
+	} {
+		s.daemon = func(string, []string) (string, int) {
+			short, _ := brief.Of([]byte(`{"ready": true, "peers": [` + peers + further + `]}`))
+			answer, _ := json.Marshal(short)
+			return string(answer), 0
+		}
+		c := s.start(t)
+		for _, scope := range []Scope{{}, {Names: []string{"n1"}}, {Selector: "net=k3snet"}} {
+			scope.Patience, scope.Progress = time.Minute, io.Discard
+			report, err := Survey(t.Context(), c, scope)
+			var texts []string
+			for _, p := range report.Problems {
+				texts = append(texts, p.Text)
+			}
+			if err != nil || !slices.Equal(texts, want) {
+				t.Fatalf("%q, %+v: got %q, %v", further, scope, texts, err)
+			}
+			if all, _ := report.Nodes[0].Status.Peers(); all != len(want) {
+				t.Errorf("%q: %d peers are counted", further, all)
+			}
 		}
 	}
 }
