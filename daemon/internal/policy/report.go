@@ -6,11 +6,11 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 	"time"
 
 	"k3snet.io/k3snet/daemon/internal/kube"
 	"k3snet.io/k3snet/daemon/internal/loop"
+	"k3snet.io/k3snet/daemon/internal/phrase"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/policy/spec"
 	"k3snet.io/k3snet/daemon/internal/policy/tables"
@@ -105,14 +105,10 @@ func (e *Enforcer) closedPods() (again time.Duration, _ error) {
 
 // listed returns nil for an empty list.
 func listed(list []string, format string) error {
-	const most = 3
 	if len(list) == 0 {
 		return nil
 	}
-	if len(list) > most {
-		list = append(list[:most:most], fmt.Sprintf("and %d more", len(list)-most))
-	}
-	return fmt.Errorf(format, strings.Join(list, "; "))
+	return fmt.Errorf(format, phrase.Clauses(list, len(list)))
 }
 
 // portAt is for a caller that holds the lock.

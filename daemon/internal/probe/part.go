@@ -4,14 +4,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
-	"strings"
 	"sync/atomic"
 
 	"k3snet.io/k3snet/daemon/internal/loop"
+	"k3snet.io/k3snet/daemon/internal/phrase"
 	"k3snet.io/k3snet/daemon/internal/plan"
 	"k3snet.io/k3snet/daemon/internal/status"
 	"k3snet.io/k3snet/pkg/config"
@@ -160,7 +159,7 @@ type summary struct {
 
 func (s *summary) add(name, reason, advice string) {
 	s.count++
-	if s.count <= 3 {
+	if s.count <= phrase.Most {
 		s.first, s.advice = append(s.first, "node "+name+": "+reason), cmp.Or(s.advice, advice)
 	}
 }
@@ -169,10 +168,7 @@ func (s *summary) check(name string, peers int) loop.Check {
 	if s.count == 0 {
 		return loop.Check{Name: name}
 	}
-	if s.count > len(s.first) {
-		s.first = append(s.first, fmt.Sprintf("and %d more", s.count-len(s.first)))
-	}
-	text := strings.Join(s.first, "; ")
+	text := phrase.Clauses(s.first, s.count)
 	if s.count == peers && peers > 1 {
 		text = "all peers fail, so the cause is likely on this node: " + text
 	}

@@ -10,6 +10,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"k3snet.io/k3snet/daemon/internal/cli/overview"
+	"k3snet.io/k3snet/daemon/internal/phrase"
 )
 
 // Evidence is all that was gathered.
@@ -136,7 +137,7 @@ func split(nodes map[string][]string) string {
 	values := slices.Sorted(maps.Keys(nodes))
 	slices.SortStableFunc(values, func(a, b string) int { return len(nodes[a]) - len(nodes[b]) })
 	for i, value := range values {
-		values[i] = value + " on " + overview.Names(nodes[value])
+		values[i] = value + " on " + phrase.Names(nodes[value])
 	}
 	return strings.Join(values, ", and ")
 }

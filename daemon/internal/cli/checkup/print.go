@@ -5,8 +5,8 @@ import (
 	"io"
 	"strings"
 
-	"k3snet.io/k3snet/daemon/internal/cli/overview"
 	"k3snet.io/k3snet/daemon/internal/cli/terminal"
+	"k3snet.io/k3snet/daemon/internal/phrase"
 )
 
 // Print writes the findings, what was not run, and a count.
@@ -49,5 +49,5 @@ func on(nodes []string) string {
 	if len(nodes) == 0 {
 		return ""
 	}
-	return " on " + overview.Names(nodes)
+	return " on " + phrase.Names(nodes)
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"k3snet.io/k3snet/daemon/internal/cli/brief"
+	"k3snet.io/k3snet/daemon/internal/phrase"
 )
 
 // A complaint is one node's about another.
@@ -78,6 +79,6 @@ func failsWithAll(nodes []Node) Problem {
 		p.Nodes = append(p.Nodes, n.Name)
 	}
 	p.Cause = fmt.Sprintf("every peer is %s, such as %s: %s", symptom(example.State), example.Name, example.Reason)
-	p.Text = Names(p.Nodes) + ": " + p.Cause
+	p.Text = phrase.Names(p.Nodes) + ": " + p.Cause
 	return p
 }

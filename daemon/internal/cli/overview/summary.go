@@ -10,6 +10,7 @@ import (
 
 	"k3snet.io/k3snet/daemon/internal/cli/brief"
 	"k3snet.io/k3snet/daemon/internal/kube"
+	"k3snet.io/k3snet/daemon/internal/phrase"
 )
 
 // Report is the cluster's status. Fields are only ever added.
@@ -171,7 +172,7 @@ func ownProblems(nodes []Node) (problems []Problem) {
 		}
 	}
 	for i, p := range problems {
-		problems[i].Text = Names(p.Nodes) + ": " + p.Cause
+		problems[i].Text = phrase.Names(p.Nodes) + ": " + p.Cause
 	}
 	return problems
 }
@@ -192,13 +193,4 @@ func Gist(text string, n Node) string {
 		}
 		return w
 	})
-}
-
-// Names lists the first few.
-func Names(names []string) string {
-	const most = 4
-	if len(names) > most {
-		return fmt.Sprintf("%s and %d more", strings.Join(names[:most-1], ", "), len(names)-most+1)
-	}
-	return strings.Join(names, ", ")
 }

@@ -3,7 +3,8 @@ package smoke
 import (
 	"fmt"
 	"slices"
-	"strings"
+
+	"k3snet.io/k3snet/daemon/internal/phrase"
 )
 
 // causes sums the failures up, by what they have in common. It returns nothing if there are none.
@@ -28,7 +29,7 @@ func causes(rows []*row) (found []string) {
 		}
 	}
 	if len(idle) > 0 {
-		found = append(found, some(idle)+" could not be tested")
+		found = append(found, phrase.Names(idle)+" could not be tested")
 	}
 	switch len(suspects) {
 	case 1:
@@ -43,16 +44,8 @@ func causes(rows []*row) (found []string) {
 		case len(nodes) > 1 && len(nodes) == len(rows)-len(idle):
 			found = append(found, fmt.Sprintf("%s fails from all %d nodes", k, len(nodes)))
 		default:
-			found = append(found, fmt.Sprintf("%s fails from %s", k, some(nodes)))
+			found = append(found, fmt.Sprintf("%s fails from %s", k, phrase.Names(nodes)))
 		}
 	}
 	return found
-}
-
-func some(nodes []string) string {
-	const most = 3
-	if len(nodes) > most {
-		return fmt.Sprintf("%s and %d more", strings.Join(nodes[:most], ", "), len(nodes)-most)
-	}
-	return strings.Join(nodes, ", ")
 }

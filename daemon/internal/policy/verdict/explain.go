@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"k3snet.io/k3snet/daemon/internal/phrase"
 	"k3snet.io/k3snet/daemon/internal/policy/spec"
 )
 
@@ -58,7 +59,7 @@ func Explain(policies []*spec.Policy, d spec.Direction, client, server Endpoint,
 				x.IsolatedBy = append(x.IsolatedBy, PolicyName(p))
 			}
 		}
-		x.Reason = fmt.Sprintf("the pod is isolated by %s, and no rule allows it", some(x.IsolatedBy))
+		x.Reason = fmt.Sprintf("the pod is isolated by %s, and no rule allows it", phrase.Names(x.IsolatedBy))
 		x.Nearest = nearest(steps, d, peer, port, names)
 	default:
 		x.Policy, x.Rule = PolicyName(steps[by].Policy), rulePath(steps[by], d)
@@ -121,15 +122,6 @@ func ties(selecting []*spec.Policy, decided *spec.Policy) (notes []string) {
 	return notes
 }
 
-// some joins a list, or its start.
-func some(list []string) string {
-	const most = 4
-	if len(list) > most {
-		return fmt.Sprintf("%s and %d more", strings.Join(list[:most], ", "), len(list)-most)
-	}
-	return strings.Join(list, ", ")
-}
-
 // nearest finds the NetworkPolicy rule that the least change would make match, and says what is amiss.
 func nearest(steps []Step, d spec.Direction, peer Endpoint, port Port, names Names) (text string) {
 	best := 0
@@ -173,7 +165,7 @@ func portMiss(r *spec.Rule, names Names) string {
 		}
 		ports = append(ports, text)
 	}
-	return "it allows only " + cmp.Or(some(ports), "no port")
+	return "it allows only " + cmp.Or(phrase.Names(ports), "no port")
 }
 
 // peerMiss describes the nearest of a rule's peers, and how far off it is.
