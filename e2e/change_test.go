@@ -8,7 +8,9 @@ import (
 
 // changeLab has a network on which every backend works.
 func changeLab(t *testing.T, b backendCase) *lab.Lab {
-	l := lab.New(t, lab.Options{Nodes: 2, Stack: lab.Dual, API: true, NoDaemon: true, CheckRollouts: true, Args: b.args(lab.Dual)})
+	// The check costs each restart a second, so only some labs have it.
+	check := b.name == caseVXLAN.name
+	l := lab.New(t, lab.Options{Nodes: 2, Stack: lab.Dual, API: true, NoDaemon: true, CheckRollouts: check, Args: b.args(lab.Dual)})
 	l.RoutePodsOnRouter()
 	for _, n := range l.Nodes {
 		n.GiveWireGuardKey() // the same in every lab, so that states compare

@@ -69,7 +69,7 @@ func dropForwarded(n *lab.Node, flavour string) {
 // namespace, no kube-proxy, WireGuard with a preshared key, and a node whose CNI
 // directories are not root's.
 func TestClusterByHelm(t *testing.T) {
-	c := lab.NewCluster(t, lab.ClusterOptions{Nodes: 2, ProxyMode: "none"})
+	c := lab.NewCluster(t, lab.ClusterOptions{Nodes: 3, ProxyMode: "none"})
 	helm := func(args ...string) {
 		_, err := c.Helm("net", args...)
 		c.Must(err)
@@ -93,6 +93,7 @@ func TestClusterByHelm(t *testing.T) {
 	checkTraceOverWireGuard(c)
 	checkMetricsFromOutside(t, c)
 	checkHelmTest(t, c)
+	checkBadUpgradeStops(c, "net", "network", a, b, c.CreatePod(c.Nodes[2], "c"))
 	helm("uninstall", "network")
 	checkUninstallAfterHelm(t, c)
 	c.Must(clusterState(c).Equal(before))

@@ -47,8 +47,8 @@ func TestRolloutStopsItself(t *testing.T) {
 
 	relaunch(n1, "--vxlan-port=4789")
 	waitHeld(n1, "2 of the 2 peers that answer; node n2: its VXLAN port 8472 disagrees")
-	if _, err := peerStates(n1); err != nil || strings.Contains(fmt.Sprint(healthz(n1)), "delete") {
-		t.Errorf("the advice on peers that are not updated yet: %v, %v", healthz(n1), err)
+	if said := fmt.Sprint(healthz(n1)); strings.Contains(said, "delete") || !strings.Contains(said, "has not been updated yet") {
+		t.Errorf("the advice on peers that are not updated yet: %s", said)
 	}
 	l.Must(n1.AddPod("new").Ping(n1.Pod().IP(lab.V4)))
 	relaunch(n1, n1.Args...)
@@ -76,6 +76,7 @@ func TestRolloutStopsItself(t *testing.T) {
 
 	// A peer that failed before the change is not its fault.
 	n3.NFT("table inet wall { chain in { type filter hook input priority 0; udp dport 4789 drop; }; }")
+	waitPeer(n1, n3.Name, "blocked", "UDP port 4789")
 	waitNoted(n1, "n3")
 	n1.RestartDaemon("--vxlan-port=4789", "--vxlan-conntrack")
 }
@@ -148,7 +149,7 @@ func TestPairMovesToWireGuardWithPeerOfRelease(t *testing.T) {
 // checkBadUpgradeStops takes the preshared key away from a release that has one, with a pod on each of three nodes.
 func checkBadUpgradeStops(c *lab.Cluster, namespace, release string, pods ...*lab.KubePod) {
 	helm := func(args ...string) error {
-		_, err := c.API.Exec(lab.Cmd{Args: append([]string{"helm", "--namespace=" + namespace}, args...), Env: c.AdminEnv()})
+		_, err := c.Helm(namespace, args...)
 		return err
 	}
 	daemons := func() []string {
