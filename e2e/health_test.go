@@ -56,8 +56,10 @@ func TestForwardingIsProbed(t *testing.T) {
 			"chain FORWARD of table filter (iptables-legacy) rejects this node's pod traffic: between its pods."},
 		{"ip6tables-nft -t raw -I PREROUTING -i k3snet6.1 -p tcp -j DROP", "ip6tables-nft -t raw -F",
 			"rule 1 of chain PREROUTING of table ip6 raw (nft) drops this node's pod traffic: from other nodes' pods."},
-		{"nft '" + fmt.Sprintf(forwardChain, "oifname eth0 drop") + "'", "nft delete table inet wall", "drops this node's pod traffic: to the outside."},
-		{"ip route del default", "ip route add default via 192.168.77.1", "no IPv4 default route takes this node's pod traffic: to the outside."},
+		{"nft '" + fmt.Sprintf(forwardChain, "oifname eth0 drop") + "'", "nft delete table inet wall",
+			"drops this node's pod traffic: to the outside."},
+		{"ip route del default", "ip route add default via 192.168.77.1",
+			"no IPv4 default route takes this node's pod traffic: to the outside."},
 		{"nft '" + fmt.Sprintf(forwardChain, "oifname k3snet.1 meta length > 20 drop") + "'", "nft delete table inet wall",
 			"or another program, drops this node's pod traffic: to other nodes' pods."},
 	}
@@ -130,7 +132,8 @@ func TestForwardingIsProbedPastDefaultDeny(t *testing.T) {
 	n1 := l.Nodes[0]
 	l.API.GrantPolicyRights()
 	l.API.CreateNamespace("closed", nil)
-	l.API.Request("POST", lab.Policies("closed"), `{"metadata": {"name": "none"}, "spec": {"podSelector": {}, "policyTypes": ["Ingress", "Egress"]}}`, nil)
+	l.API.Request("POST", lab.Policies("closed"),
+		`{"metadata": {"name": "none"}, "spec": {"podSelector": {}, "policyTypes": ["Ingress", "Egress"]}}`, nil)
 	l.StartDaemons()
 	n1.Schedule(&corev1.Pod{ObjectMeta: metav1.ObjectMeta{Name: "web", Namespace: "closed"}}).Launch()
 	n1.Run("nft", "list", "table", "inet", "k3snet-policy")

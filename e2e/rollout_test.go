@@ -163,8 +163,8 @@ func checkBadUpgradeStops(c *lab.Cluster, namespace, release string, pods ...*la
 		})
 	}
 	before := daemons()
-	upgrade := []string{"upgrade", release, lab.Root() + "/conf/chart", "--reuse-values", "--set=wireguard.pskSecret=", "--wait", "--timeout=15s"}
-	c.Must(failsWith(helm(upgrade...), "UPGRADE FAILED"))
+	upgrade := []string{"upgrade", release, lab.Root() + "/conf/chart", "--reuse-values", "--set=wireguard.pskSecret="}
+	c.Must(failsWith(helm(append(upgrade, "--wait", "--timeout=15s")...), "UPGRADE FAILED"))
 	var first int
 	c.Eventually("a daemon holds the rollout up", func() error {
 		first = slices.IndexFunc(pods, func(p *lab.KubePod) bool {

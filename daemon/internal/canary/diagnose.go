@@ -80,8 +80,8 @@ func unrouted(w way) cause {
 	if w.leaves {
 		return cause{
 			text: fmt.Sprintf("no %s default route takes", f),
-			advice: fmt.Sprintf("See ip rule, and ip route get %s from %s iif %s. If the node is meant to have no default route, restart the daemon",
-				host.Outside[f], w.from, w.in.Name),
+			advice: fmt.Sprintf("See ip rule, and ip route get %s from %s iif %s. "+
+				"If the node is meant to have no default route, restart the daemon", host.Outside[f], w.from, w.in.Name),
 		}
 	}
 	return cause{
@@ -122,7 +122,7 @@ func deniesUnknownPods(t *rulewalk.Table) bool { return t.Length("KUBE-NWPLCY-TA
 func adviceOn(d rulewalk.Drop, w way) string {
 	switch {
 	case w.leaves:
-		return fmt.Sprintf("Accept it there. If pods are meant to be kept in, accept just the probe, which never leaves the node: to %s", w.to)
+		return "Accept it there. If pods are meant to be kept in, accept just the probe, which never leaves the node: to " + w.to.String()
 	case strings.HasSuffix(d.Table, "firewalld"):
 		return "Add the cluster's pod ranges to the zone trusted, with firewall-cmd --permanent --zone=trusted --add-source, and reload"
 	case d.InForward():

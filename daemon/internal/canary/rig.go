@@ -37,7 +37,7 @@ var tableID = nft.TableID{Family: nft.Inet, Name: layout.ProbeTable}
 
 // table has chains of type nat, which see only a connection's first packet and so cost the others nothing.
 func table() nft.Table {
-	isTCP := nft.Protocol.Is(unix.IPPROTO_TCP)
+	isTCP, fromProbePort := nft.Protocol.Is(unix.IPPROTO_TCP), nft.Transport(0, 2).Is(nft.Port(layout.ProbePort)...)
 	caught := nft.Chain{Name: "caught"}
 	for slot := range uint32(slots) {
 		sequence := nft.Transport(4, 4).Is(binary.BigEndian.AppendUint32(nil, firstSequence+slot)...)
@@ -47,7 +47,7 @@ func table() nft.Table {
 		const beforeAllNAT = -199
 		c := nft.Chain{Name: name, Base: nft.Base{Type: nft.NAT, Hook: hook, Priority: beforeAllNAT}}
 		for _, match := range matches {
-			c.Rules = append(c.Rules, nft.NewRule("", isTCP, nft.Transport(0, 2).Is(nft.Port(layout.ProbePort)...), match, nft.Then(nft.Goto(caught.Name))))
+			c.Rules = append(c.Rules, nft.NewRule("", isTCP, fromProbePort, match, nft.Then(nft.Goto(caught.Name))))
 		}
 		return c
 	}

@@ -69,7 +69,8 @@ func (s sender) try(ways []way) (fates []fate, err error) {
 // send reports nothing: a packet that cannot be sent is not caught.
 func (s *sender) send(w way, slot int, ttl byte) {
 	f := inet.FamilyOf(w.to)
-	syn := packet.SYN(netip.AddrPortFrom(w.from, layout.ProbePort), netip.AddrPortFrom(w.to, destinationPort), firstSequence+uint32(slot), ttl)
+	from, to := netip.AddrPortFrom(w.from, layout.ProbePort), netip.AddrPortFrom(w.to, destinationPort)
+	syn := packet.SYN(from, to, firstSequence+uint32(slot), ttl)
 	_ = s.socket.Send(s.link, f.EtherType(), packet.Frame(tc.SourceFor(w.in.Index), w.in.MAC, f, syn))
 }
 

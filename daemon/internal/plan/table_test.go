@@ -208,7 +208,8 @@ func TestKeyOnTrialBelongsToTheOlderNode(t *testing.T) {
 		if got := peers[0]; got.Hops[0].Path != path || (len(got.Trials) == 0) != shaken {
 			t.Errorf("with a handshake %t, the owner has %+v", shaken, got)
 		}
-		if got := peers[1]; got.Problem == nil || slices.ContainsFunc(slices.Concat(got.Hops, got.Trials), func(h Hop) bool { return h.Key != "" }) {
+		hasKey := func(h Hop) bool { return h.Key != "" }
+		if got := peers[1]; got.Problem == nil || slices.ContainsFunc(slices.Concat(got.Hops, got.Trials), hasKey) {
 			t.Errorf("with a handshake %t, the copier has %+v", shaken, got)
 		}
 	}

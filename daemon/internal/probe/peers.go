@@ -64,7 +64,8 @@ func ExplainFault(n *plan.Network, h plan.Hop, v Verdict) (reason, advice string
 	switch {
 	case v.State == MTU:
 		return fmt.Sprintf("packets over %d bytes are lost on the way to %s, and pods send %d", v.MTU, h.CIDR, h.MTU),
-			fmt.Sprintf("Set mtu to %d in the configuration of all nodes, or raise the underlay's MTU to %d", v.MTU, h.MTU+plan.Overhead(h.Path, h.Endpoint))
+			fmt.Sprintf("Set mtu to %d in the configuration of all nodes, or raise the underlay's MTU to %d",
+				v.MTU, h.MTU+plan.Overhead(h.Path, h.Endpoint))
 	case v.State == Down:
 		return fmt.Sprintf("its address %s does not answer", h.Endpoint), "Check that the node is up and that ICMP echo between nodes is allowed"
 	case h.Path == plan.External:

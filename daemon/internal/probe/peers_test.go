@@ -35,7 +35,9 @@ func TestFewFailingPeersAreNamedInMetrics(t *testing.T) {
 	p.health.targets[p.network.Peers[5].Hops[0].CIDR] = &target{verdict: Verdict{State: Blocked}}
 	part := &Part{Prober: p, Refused: func() map[netip.Prefix]error { return nil }}
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(prometheus.CollectorFunc(func(m chan<- prometheus.Metric) { part.Measure(t.Context(), p.network, status.Metrics(m)) }))
+	registry.MustRegister(prometheus.CollectorFunc(func(m chan<- prometheus.Metric) {
+		part.Measure(t.Context(), p.network, status.Metrics(m))
+	}))
 	families, err := registry.Gather()
 	if err != nil {
 		t.Fatal(err)

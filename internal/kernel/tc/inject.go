@@ -40,9 +40,11 @@ func Inject(from int, into []int) error {
 	for i, link := range into {
 		arrive := netlink.NewMirredAction(link)
 		arrive.MirredAction = netlink.TCA_INGRESS_REDIR
+		place := netlink.FilterAttrs{LinkIndex: from, Parent: netlink.HANDLE_MIN_EGRESS, Priority: uint16(i + 1), Protocol: unix.ETH_P_ALL}
+		keys := []netlink.TcU32Key{{Off: sourceMAC, Mask: ^uint32(0), Val: uint32(link)}}
 		err := netlink.FilterAdd(&netlink.U32{
-			FilterAttrs: netlink.FilterAttrs{LinkIndex: from, Parent: netlink.HANDLE_MIN_EGRESS, Priority: uint16(i + 1), Protocol: unix.ETH_P_ALL},
-			Sel:         &netlink.TcU32Sel{Flags: netlink.TC_U32_TERMINAL, Keys: []netlink.TcU32Key{{Off: sourceMAC, Mask: ^uint32(0), Val: uint32(link)}}},
+			FilterAttrs: place,
+			Sel:         &netlink.TcU32Sel{Flags: netlink.TC_U32_TERMINAL, Keys: keys},
 			Actions:     []netlink.Action{arrive},
 		})
 		if err != nil {

@@ -185,7 +185,9 @@ func (w *wireGuard) configure(d *wgDevice, t plan.Tunnel, s plan.WireGuardSettin
 			continue
 		}
 		drifted = drifted || !restart && d.last(key).equal(peer)
-		c := wgtypes.PeerConfig{PublicKey: key, PresharedKey: &w.preshared, PersistentKeepaliveInterval: new(peer.keepalive(s)), ReplaceAllowedIPs: true}
+		c := wgtypes.PeerConfig{
+			PublicKey: key, PresharedKey: &w.preshared, PersistentKeepaliveInterval: new(peer.keepalive(s)), ReplaceAllowedIPs: true,
+		}
 		if have[key].endpoint != peer.endpoint {
 			c.Endpoint = net.UDPAddrFromAddrPort(peer.endpoint)
 		}
