@@ -27,7 +27,7 @@ func TestCluster(t *testing.T) {
 		more            []func(*testing.T, *clusterScene)
 	}{
 		{"iptables", "nft", []func(*testing.T, *clusterScene){checkBandwidthAnnotations, checkRebootOfKubelet}},
-		{"nftables", "legacy", []func(*testing.T, *clusterScene){checkDaemonToken, checkSmokeTestFailures}},
+		{"nftables", "legacy", []func(*testing.T, *clusterScene){checkDaemonToken, checkSmokeTestFailures, checkTraceOverIPv6}},
 	} {
 		t.Run(run.proxy, func(t *testing.T) {
 			c := lab.NewCluster(t, lab.ClusterOptions{Nodes: 2, Stack: lab.Dual, ProxyMode: run.proxy, NoIPTables: []string{"n2"}})

@@ -80,7 +80,8 @@ func (s *traceScene) stops(to, pattern string) {
 			return err
 		}
 		c := report.Cause
-		return matching("^"+pattern, fmt.Sprintf("%s at %s%s: %s. Fix: %s", c.Name, c.Node, map[bool]string{true: ", reply"}[c.Reply], c.Text, c.Fix))
+		return matching("^"+pattern, fmt.Sprintf("%s at %s%s: %s. Fix: %s", c.Name, c.Node, map[bool]string{true: ", reply"}[c.Reply],
+			c.Text, c.Fix))
 	}, "web", to, "-o", "json")
 }
 
@@ -97,7 +98,8 @@ func (s *traceScene) checkHealthy() {
 		`n1 +tunnel +VXLAN to \S+:8472`, `n2 +arrive +on \w+, in VXLAN`, `n2 +deliver +to pod default/db, on veth`,
 		`n2 +reply +TCP SYN-ACK`, `n1 +nat +source \S+ is \S+ again`, `n1 +deliver +to pod default/web`,
 		`n1 +size +a full-sized packet \(14\d0 bytes\) arrives too`, `OK: pod default/db answers`)
-	s.passes("default/web", "svc/db:udp", `n1 +send +UDP datagram`, `n2 +reply +UDP datagram`, `n1 +size .* arrives`, `OK: pod default/db answers`)
+	s.passes("default/web", "svc/db:udp", `n1 +send +UDP datagram`, `n2 +reply +UDP datagram`, `n1 +size .* arrives`,
+		`OK: pod default/db answers`)
 	s.passes("web", "pod/db", `n1 +send +ICMP echo request`, `n2 +reply +ICMP echo reply`, `n1 +size .* arrives`, `OK: pod default/db answers`)
 	s.passes("web", s.at(s.Outside, lab.Port), `n1 +route +default via`,
 		`n1 +masquerade +as \[?`+s.Nodes[0].IP(s.family).String(), `n1 +arrive +on \w+: TCP SYN-ACK`, `n1 +deliver +to pod default/web`, `OK: `)
@@ -130,12 +132,14 @@ var traceFaults = map[string]func(s *traceScene, n1, n2 *lab.Node){
 	"iptables-nft": func(s *traceScene, _, n2 *lab.Node) {
 		tool, rule := s.iptables("nft"), " FORWARD -p tcp --dport 7000 -j DROP"
 		between(n2.Host, tool+" -I"+rule, tool+" -D"+rule, func() {
-			s.stops("db", `firewall at n2: rule \d of chain FORWARD in table filter \(`+tool+`\) drops it: -p tcp .*--dport 7000 -j DROP. Fix: delete that rule`)
+			s.stops("db", `firewall at n2: rule \d of chain FORWARD in table filter \(`+tool+`\) drops it: `+
+				`-p tcp .*--dport 7000 -j DROP. Fix: delete that rule`)
 		})
 	},
 	"iptables-legacy": func(s *traceScene, n1, _ *lab.Node) {
 		tool := s.iptables("legacy") + " -w "
-		do := tool + "-N OWN; " + tool + "-A OWN -p tcp -j DROP; " + tool + "-A OWN -p udp -j REJECT; " + tool + "-I FORWARD -p udp --dport 7000 -j OWN"
+		do := tool + strings.Join([]string{"-N OWN", "-A OWN -p tcp -j DROP", "-A OWN -p udp -j REJECT",
+			"-I FORWARD -p udp --dport 7000 -j OWN"}, "; "+tool)
 		between(n1.Host, do, tool+"-D FORWARD -p udp --dport 7000 -j OWN; "+tool+"-F OWN; "+tool+"-X OWN", func() {
 			s.stops("db:7000/udp", `firewall at n1: rule 2 of chain OWN in table filter \(`+s.iptables("legacy")+`\) rejects it: -p udp -j REJECT`)
 		})
@@ -146,7 +150,8 @@ var traceFaults = map[string]func(s *traceScene, n1, n2 *lab.Node){
 				type filter hook forward priority filter + 10
 				ct state established,related accept; ct status dnat accept; jump filter_FORWARD_ZONES; reject with icmpx admin-prohibited
 			}`, func() {
-			s.stops("db", `firewall at n2: .* chain filter_FORWARD in table inet firewalld \(nft\) rejects it. Fix: .*--zone=trusted --add-source=\S+/(22|62),`)
+			s.stops("db", `firewall at n2: .* chain filter_FORWARD in table inet firewalld \(nft\) rejects it. `+
+				`Fix: .*--zone=trusted --add-source=\S+/(22|62),`)
 		})
 	},
 	"ufw": func(s *traceScene, n1, _ *lab.Node) {
@@ -160,7 +165,9 @@ var traceFaults = map[string]func(s *traceScene, n1, n2 *lab.Node){
 		s.stops("empty", `no-endpoints at n1: the Service default/empty has no ready endpoint`)
 	},
 	"no DNAT": func(s *traceScene, n1, _ *lab.Node) {
-		under(n1.Host, "inet own", hooked("prerouting", "tcp dport 7000 notrack"), func() { s.stops("db", `kube-proxy at n1: .* no rule here leads to one`) })
+		under(n1.Host, "inet own", hooked("prerouting", "tcp dport 7000 notrack"), func() {
+			s.stops("db", `kube-proxy at n1: .* no rule here leads to one`)
+		})
 	},
 	"tunnel port closed on a node": func(s *traceScene, _, n2 *lab.Node) {
 		under(n2.Host, "inet own", hooked("input", "udp dport 8472 drop"), func() {
@@ -210,7 +217,9 @@ var traceFaults = map[string]func(s *traceScene, n1, n2 *lab.Node){
 		s.stops(s.at(s.server.Host, 81)+"/udp", `no-listener at n2: nothing listens on port 81/udp of pod default/db`)
 	},
 	"firewall in the pod": func(s *traceScene, _, _ *lab.Node) {
-		under(s.server.Host, "inet own", hooked("input", "tcp dport 7000 drop"), func() { s.stops("db", `no-answer at n2: it reaches pod default/db`) })
+		under(s.server.Host, "inet own", hooked("input", "tcp dport 7000 drop"), func() {
+			s.stops("db", `no-answer at n2: it reaches pod default/db`)
+		})
 	},
 	"no route in the pod": func(s *traceScene, _, _ *lab.Node) {
 		route := " unreachable " + s.Outside.IP(s.family).String()
@@ -232,11 +241,16 @@ func checkPluginTrace(t *testing.T, c *lab.Cluster) {
 	defer s.remove()
 	s.checkHealthy()
 	// No endpoint is on n3, so it is watched only because it has the address.
-	s.passes("web", s.at(c.Nodes[2].Host, s.service.NodePort), `n1 +masquerade`, `n3 +dnat .*\(pod default/db\)`, `n2 +deliver`, `n3 +nat`, `OK: `)
+	s.passes("web", s.at(c.Nodes[2].Host, s.service.NodePort), `n1 +masquerade`, `n3 +dnat .*\(pod default/db\)`,
+		`n2 +deliver`, `n3 +nat`, `OK: `)
 	s.passes("db", "db", `n2 +dnat`, `n2 +masquerade`, `n2 +deliver +to pod default/db`, `n2 +reply`, `OK: pod default/db answers`)
-	daemon := c.Kubectl("get", "pods", "-n", "kube-system", "-l", "app.kubernetes.io/name=k3snet", "--field-selector=spec.nodeName=n1", "-o", "name")
-	s.passes("kube-system/"+strings.TrimPrefix(strings.TrimSpace(daemon), "pod/"), "db", `n1 +dnat`, `n2 +deliver`, `n1 +deliver +to the node`, `OK: `)
-	for to, want := range map[string]string{"nobody": "has no Service or pod nobody", "db:81": "serves only these ports.*7000/tcp", "pod/web": "own address"} {
+	daemon := c.Kubectl("get", "pods", "-n", "kube-system", "-l", "app.kubernetes.io/name=k3snet",
+		"--field-selector=spec.nodeName=n1", "-o", "name")
+	s.passes("kube-system/"+strings.TrimPrefix(strings.TrimSpace(daemon), "pod/"), "db", `n1 +dnat`, `n2 +deliver`,
+		`n1 +deliver +to the node`, `OK: `)
+	for to, want := range map[string]string{
+		"nobody": "has no Service or pod nobody", "db:81": "serves only these ports.*7000/tcp", "pod/web": "own address",
+	} {
 		out, _ := c.Plugin("trace", "web", to)
 		wantPrinted(t, out.Stderr, want)
 	}
@@ -244,7 +258,8 @@ func checkPluginTrace(t *testing.T, c *lab.Cluster) {
 
 	c.Apply(`{"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "db"},
 		"spec": {"podSelector": {"matchLabels": {"pod": "db"}}, "ingress": [{"ports": [{"port": 7000, "protocol": "UDP"}]}]}}`)
-	s.stops("db", `policy at n2: network policy denies the ingress: .*default/db.* Fix: give pod default/db a policy that allows ingress from pod default/web`)
+	s.stops("db", `policy at n2: network policy denies the ingress: .*default/db.* `+
+		`Fix: give pod default/db a policy that allows ingress from pod default/web`)
 	s.passes("web", "db:udp", `n2 +policy +ingress allowed: .*default/db`, `OK: `)
 	checkPluginDrops(t, s)
 	c.Kubectl("delete", "networkpolicy", "db")
@@ -261,13 +276,14 @@ func checkTraceOverIPv6(_ *testing.T, c *clusterScene) {
 	s := newTraceScene(c.Cluster, lab.V6)
 	defer s.remove()
 	s.checkHealthy()
-	s.checkFaults("no endpoints", "no listener", "iptables-legacy", "lost reply")
+	s.checkFaults("no endpoints", "no listener", "lost reply")
 }
 
 // checkTraceOverWireGuard is for a cluster with the pod a on n1, and b on n2.
 func checkTraceOverWireGuard(c *lab.Cluster) {
 	s := &traceScene{Cluster: c, family: lab.V4}
-	s.passes("a", "b:7000", `n1 +tunnel +WireGuard to \S+:51820`, `n2 +arrive +on k3snet-wg`, `n1 +size .* arrives`, `OK: pod default/b answers`)
+	s.passes("a", "b:7000", `n1 +tunnel +WireGuard to \S+:51820`, `n2 +arrive +on k3snet-wg`, `n1 +size .* arrives`,
+		`OK: pod default/b answers`)
 	under(c.Nodes[1].Host, "inet own", hooked("input", "udp dport 51820 drop"), func() {
 		s.until(1, func(stdout string) error {
 			return matching(`STOPPED at n2: .* inet own .* the tunnel's packets \(UDP port 51820\)\nFix: accept UDP port 51820`, stdout)

@@ -24,18 +24,19 @@ func TestTraceLeavesNothing(t *testing.T) {
 		return s.Repairs
 	}
 	tables := func() lab.Snapshot { return n.Kernel().Matching("k3snet-trace") }
-	before, caps := repairs(), []int{unix.CAP_NET_ADMIN, unix.CAP_NET_RAW}
-	orders := fmt.Sprintf(`{"do": "watch", "probe": {"token": 7, "protocol": "tcp", "from": "%s", "fromPort": 61000, "to": "%s:7000", "wait": 30000000000}}
+	daemon, before, caps := lab.Binary(t, "k3snet-daemon"), repairs(), []int{unix.CAP_NET_ADMIN, unix.CAP_NET_RAW}
+	orders := fmt.Sprintf(`{"do": "watch", "probe": {"token": 7, "protocol": "tcp", "from": "%s", "fromPort": 61000,
+		"to": "%s:7000", "wait": 30000000000}}
 		{"do": "send"}`, n.Pod().IP(lab.V4), l.Nodes[1].Pod().IP(lab.V4))
 
-	out, err := n.Exec(lab.Cmd{Args: []string{lab.Binary(t, "k3snet-daemon"), "trace-witness"}, Stdin: orders + `{"do": "report"}`, Caps: caps})
+	out, err := n.Exec(lab.Cmd{Args: []string{daemon, "trace-witness"}, Stdin: orders + `{"do": "report"}`, Caps: caps})
 	l.Must(err)
 	wantPrinted(t, out.Stdout, `"kind":"TCP SYN-ACK"`)
 	l.Must(tables().Equal(nil))
 
-	witness := n.Start(lab.Cmd{Args: []string{"sh", "-c", `{ echo "$1"; sleep 600; } | "$0" trace-witness`, lab.Binary(t, "k3snet-daemon"), orders}, Caps: caps})
+	witness := n.Start(lab.Cmd{Args: []string{"sh", "-c", `{ echo "$1"; sleep 600; } | "$0" trace-witness`, daemon, orders}, Caps: caps})
 	l.Eventually("the packet is sent", func() error { return matching(`"size":44`, witness.Log()) })
-	wantPrinted(t, n.Run("nft", "list", "ruleset"), "table inet k3snet-trace-00000007", "table bridge k3snet-trace-", "table netdev k3snet-trace-")
+	wantPrinted(t, n.Run("nft", "list", "ruleset"), "inet k3snet-trace-00000007", "bridge k3snet-trace-", "netdev k3snet-trace-")
 	l.CheckTraffic()
 	witness.Kill()
 	l.Eventually("the tables are gone", func() error { return tables().Equal(nil) })

@@ -77,6 +77,9 @@ func Judge(s Scene) (r Result) {
 	}
 
 	lost := s.loss(end)
+	if slices.Contains([]Kind{SYNACK, Datagram, EchoReply}, answer.Kind) {
+		lost = nil // it has arrived, by a way that no lookout knows
+	}
 	gone := lost == nil && !end.Delivered()
 	r.Outside = gone && next == ""
 	if gone && next != "" && !slices.Contains(s.Watched, next) {
@@ -160,7 +163,7 @@ func (s Scene) between(v Visit, next string) *Cause {
 			"Under backend external, give the network the routes of kubectl k3snet routes"
 	default:
 		c.Name, c.Text = InUnderlay, fmt.Sprintf("it leaves by %s, and does not arrive at %s", last.Out, next)
-		c.Fix = fmt.Sprintf("have the network between the nodes pass packets from %s to %s: look at its firewall, and at checks of the source address",
+		c.Fix = fmt.Sprintf("have the network between the nodes pass packets from %s to %s: look at its firewall and source checks",
 			packet.From.Addr(), to)
 	}
 	return c
@@ -279,7 +282,7 @@ func (r *Result) AddFull(full Result, s Scene) {
 		r.OK, r.Summary, r.Cause = false, "", &Cause{
 			Name: TooLarge, Node: c.Node, Reply: c.Reply,
 			Text: fmt.Sprintf("a small packet passes, but a full-sized one (%d bytes) is lost %s", size, where),
-			Fix:  "raise the MTU of the links on the way, or lower k3snet's setting mtu; kubectl k3snet status has the size that passes between nodes",
+			Fix:  "raise the MTU of the links on the way, or lower k3snet's setting mtu; kubectl k3snet status has the size that passes",
 		}
 	}
 }

@@ -78,6 +78,10 @@ func leg(all []Visit, reply bool) (visits []Visit) {
 		if len(v.Sightings) == 0 || v.Last().Reply != reply {
 			continue
 		}
+		// A node may be no more than a router between the ends of a tunnel.
+		if _, passes := v.At(Place{Hook: Postrouting, End: true, Wrapped: true}); passes && ttl(v) == 0 {
+			continue
+		}
 		switch i := slices.IndexFunc(visits, func(other Visit) bool { return other.Node == v.Node && ttl(other) == ttl(v) }); {
 		case i < 0:
 			visits = append(visits, v)

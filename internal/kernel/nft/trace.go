@@ -174,7 +174,8 @@ func (c *Conn) createHeld(id TableID) error {
 		},
 		Data: append([]byte{byte(id.Family), unix.NFNETLINK_V0, 0, 0}, attributes...),
 	}
-	if _, err := c.socket.SendMessages([]netlink.Message{bracket(unix.NFNL_MSG_BATCH_BEGIN), create, bracket(unix.NFNL_MSG_BATCH_END)}); err != nil {
+	batch := []netlink.Message{bracket(unix.NFNL_MSG_BATCH_BEGIN), create, bracket(unix.NFNL_MSG_BATCH_END)}
+	if _, err := c.socket.SendMessages(batch); err != nil {
 		return err
 	}
 	_, err = c.receive(true, func(netlink.Message) {})

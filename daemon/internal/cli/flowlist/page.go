@@ -102,7 +102,8 @@ func (l *lister) page(all ...news) Page {
 	}
 	slices.SortFunc(p.Flows, func(a, b Flow) int {
 		return cmp.Or(cmp.Compare(a.From.Title(), b.From.Title()), a.From.Address.Compare(b.From.Address),
-			cmp.Compare(a.To.Title(), b.To.Title()), a.To.Address.Compare(b.To.Address), cmp.Compare(a.Port, b.Port), cmp.Compare(a.Service, b.Service))
+			cmp.Compare(a.To.Title(), b.To.Title()), a.To.Address.Compare(b.To.Address),
+			cmp.Compare(a.Port, b.Port), cmp.Compare(a.Service, b.Service))
 	})
 	slices.SortFunc(p.Drops, func(a, b Drop) int { return a.Last.Compare(b.Last) })
 	return p

@@ -120,20 +120,34 @@ func (t *tracer) follow(ctx context.Context, s *trace.Scene) (r trace.Result, er
 		if err := t.witnesses.observe(s); err != nil {
 			return r, err
 		}
-		if s.Owners, err = t.owners(ctx, *s); err != nil {
+		if r, err = t.judge(ctx, s); err != nil || r.OK || r.Unwatched == "" {
 			return r, err
 		}
-		if r = trace.Judge(*s); r.OK || r.Unwatched == "" || r.Cause.Name == trace.NoListener {
-			return r, nil
+		if round < mostRounds && t.witnesses.add(ctx, r.Unwatched) {
+			continue
 		}
-		if round == mostRounds || !t.witnesses.add(ctx, r.Unwatched) {
+		if answered := slices.ContainsFunc(r.Steps, func(s trace.Step) bool { return s.Reply }); !answered {
 			r.Unseen, r.Cause = nil, &trace.Cause{
 				Name: trace.Unknown, Node: r.Unwatched, Text: "it leaves for this node, which could not be watched, and no answer comes back",
 				Fix: "check that the node is up; kubectl k3snet status says more",
 			}
-			return r, nil
 		}
+		return r, nil
 	}
+}
+
+// judge reads the Nodes before it blames a route. A Service's pod may have its node's address, which needs none of k3snet's.
+func (t *tracer) judge(ctx context.Context, s *trace.Scene) (r trace.Result, err error) {
+	if s.Owners, err = t.owners(ctx, *s); err != nil {
+		return r, err
+	}
+	if r = trace.Judge(*s); r.OK || r.Cause.Name != trace.NoRoute {
+		return r, nil
+	}
+	if err = t.names.LoadNodes(ctx); err == nil {
+		s.Owners, err = t.owners(ctx, *s)
+	}
+	return trace.Judge(*s), err
 }
 
 // owners names the addresses in what was seen. Only those that the packet was sent to are worth a question to the API.

@@ -100,8 +100,9 @@ func (w *witness) stopper(ctx context.Context, t nft.Traced) trace.Rule {
 		}
 	}
 	r.Manager = trace.ManagerOf(t.Table.Name, r, names)
+	isIPTables := slices.Contains([]string{"raw", "mangle", "nat", "filter", "security"}, t.Table.Name)
 	for _, f := range inet.Families {
-		tool, isIPTables := xt.Tool{Flavour: xt.NFT, Family: f}, slices.Contains([]string{"raw", "mangle", "nat", "filter", "security"}, t.Table.Name)
+		tool := xt.Tool{Flavour: xt.NFT, Family: f}
 		if !isIPTables || t.Table.Family != nft.FamilyOf(f) {
 			continue
 		}
@@ -119,9 +120,10 @@ func (w *witness) stopper(ctx context.Context, t nft.Traced) trace.Rule {
 // legacyStoppers is for a packet that has entered a hook, and not come out.
 func (w *witness) legacyStoppers(ctx context.Context, s trace.Sighting) (rules []trace.Rule) {
 	f := inet.FamilyOf(s.Packet.To.Addr())
+	tool := xt.Tool{Flavour: xt.Legacy, Family: f}
 	now, _ := saveLegacy(ctx, f) // the cause is then unknown, and says where to look
 	for _, l := range xt.DropsBetween(w.legacy[f], now, strings.ToUpper(string(s.Hook))) {
-		r := trace.Rule{Tool: xt.Tool{Flavour: xt.Legacy, Family: f}.String(), Table: l.Table, Chain: l.Chain, Number: l.Number, Text: string(l.Spec)}
+		r := trace.Rule{Tool: tool.String(), Table: l.Table, Chain: l.Chain, Number: l.Number, Text: string(l.Spec)}
 		r.Does = map[string]string{"": "drops", "DROP": "drops", "REJECT": "rejects", "NFQUEUE": "queues"}[l.Spec.Target()]
 		var names []string
 		for _, other := range now {

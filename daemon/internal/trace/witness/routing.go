@@ -188,7 +188,7 @@ func (w *witness) unrouted(s trace.Sighting) *trace.Cause {
 	}
 	if back, err := w.routing.PathTo(from); from.Is4() && (err != nil || back.Link != in.Index) {
 		return &trace.Cause{
-			Name: trace.NoRoute, Text: fmt.Sprintf("it comes in on %s, the route back to %s does not go that way, and rp_filter drops it", in.Name, from),
+			Name: trace.NoRoute, Text: fmt.Sprintf("it comes in on %s, which is not the way back to %s, and rp_filter drops it", in.Name, from),
 			Fix: fmt.Sprintf("mend the route to %s (kubectl k3snet doctor), or set net.ipv4.conf.all.rp_filter to 2", from),
 		}
 	}
