@@ -152,23 +152,23 @@ func (t *tracer) judge(ctx context.Context, s *trace.Scene) (r trace.Result, err
 
 // owners names the addresses in what was seen. Only those that the packet was sent to are worth a question to the API.
 func (t *tracer) owners(ctx context.Context, s trace.Scene) (map[netip.Addr]trace.Owner, error) {
-	addrs := map[netip.Addr]bool{s.Probe.To.Addr(): true}
+	var all []netip.Addr
+	destinations := []netip.Addr{s.Probe.To.Addr()}
 	for _, v := range s.Visits {
 		for _, at := range v.Sightings {
-			from, to := at.Packet.From.Addr(), at.Packet.To.Addr()
-			addrs[from], addrs[to] = addrs[from], addrs[to] || !at.Reply && !at.Wrapped
+			to := at.Packet.To.Addr()
+			if all = append(all, at.Packet.From.Addr(), to); !at.Reply && !at.Wrapped && !slices.Contains(destinations, to) {
+				destinations = append(destinations, to)
+			}
 		}
 	}
-	for a, isDestination := range addrs {
-		if !isDestination {
-			continue
-		}
+	for _, a := range destinations {
 		if err := lookUp(ctx, t.names, a); err != nil {
 			return nil, err
 		}
 	}
 	owners := map[netip.Addr]trace.Owner{}
-	for a := range addrs {
+	for _, a := range slices.Concat(destinations, all) {
 		p := t.names.At(a)
 		owners[a] = trace.Owner{Name: p.Title(), Node: p.Node, Host: p.Kind == whois.IsNode}
 	}
