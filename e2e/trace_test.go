@@ -25,9 +25,13 @@ func TestTraceLeavesNothing(t *testing.T) {
 	}
 	tables := func() lab.Snapshot { return n.Kernel().Matching("k3snet-trace") }
 	daemon, before, caps := lab.Binary(t, "k3snet-daemon"), repairs(), []int{unix.CAP_NET_ADMIN, unix.CAP_NET_RAW}
+	// Shaping takes a pod's packets past some hooks.
+	shaped := n.NewPod("shaped")
+	shaped.Runtime.CapabilityArgs["bandwidth"] = map[string]any{"egressRate": 100_000_000, "egressBurst": 10_000_000}
+	l.Must(shaped.Add())
 	orders := fmt.Sprintf(`{"do": "watch", "probe": {"token": 7, "protocol": "tcp", "from": "%s", "fromPort": 61000,
 		"to": "%s:7000", "wait": 30000000000}}
-		{"do": "send"}`, n.Pod().IP(lab.V4), l.Nodes[1].Pod().IP(lab.V4))
+		{"do": "send"}`, shaped.IP(lab.V4), l.Nodes[1].Pod().IP(lab.V4))
 
 	out, err := n.Exec(lab.Cmd{Args: []string{daemon, "trace-witness"}, Stdin: orders + `{"do": "report"}`, Caps: caps})
 	l.Must(err)

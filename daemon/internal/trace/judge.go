@@ -238,13 +238,15 @@ func (s Scene) blameService(out []Visit, c *Cause) *Cause {
 	}
 	name := s.Service.Namespace + "/" + s.Service.Name
 	byProxy := c != nil && c.Rule != nil && c.Rule.Manager == KubeProxy
+	// IPVS translates only after the input hook's filters.
+	beforeIPVS := c != nil && c.Rule != nil && !byProxy && len(out) > 0 && out[len(out)-1].Last().Hook == Input
 	answered := c == nil && len(leg(s.Visits, true)) > 0
 	blame := &Cause{Node: node}
 	if byProxy {
 		blame.Rule = c.Rule
 	}
 	switch {
-	case answered, !reached && !byProxy:
+	case answered, !reached && !byProxy, beforeIPVS:
 		return c
 	case s.Service.Ready == 0:
 		blame.Name, blame.Text = NoEndpoints, fmt.Sprintf("the Service %s has no ready endpoint for this port", name)
@@ -257,6 +259,15 @@ func (s Scene) blameService(out []Visit, c *Cause) *Cause {
 	return blame
 }
 
+// Destination returns where the probe was last bound, after all translation.
+func (s Scene) Destination() (to netip.AddrPort) {
+	for _, v := range leg(s.Visits, false) {
+		_, last := v.inner()
+		to = cmp.Or(last.To, to)
+	}
+	return to
+}
+
 // AddFull completes the result of a small probe with that of one of the full size.
 func (r *Result) AddFull(full Result, s Scene) {
 	size := s.Sent.Size
@@ -267,6 +278,8 @@ func (r *Result) AddFull(full Result, s Scene) {
 	switch c := full.Cause; {
 	case s.Sent.Smaller:
 		note("a full-sized packet (%d bytes) was not sent, since the sender keeps to smaller ones on this path", size)
+	case full.Unwatched != "" && c != nil && c.Name == Unknown:
+		note("a full-sized packet (%d bytes) got no answer, and %s could not be watched", size, full.Unwatched)
 	case c == nil && tooBig:
 		note("a full-sized packet (%d bytes) is too large: %s", size, full.Summary)
 	case c == nil, c.Name == NoListener:

@@ -91,8 +91,9 @@ const (
 	Output
 	Postrouting
 
-	// Ingress is for the family Netdev.
+	// Ingress and Egress are for the family Netdev. Egress came with Linux 5.16.
 	Ingress Hook = unix.NF_NETDEV_INGRESS
+	Egress  Hook = unix.NF_NETDEV_EGRESS
 )
 
 // The priorities of iptables' tables. The lower runs first.

@@ -109,6 +109,11 @@ func (t *tracer) tryFull(ctx context.Context, s trace.Scene, r *trace.Result) er
 		if *r, err = t.follow(ctx, &again); err != nil || !r.OK {
 			return err
 		}
+		// Conntrack keeps no choice for a packet that was dropped on its first node.
+		if again.Destination() != s.Destination() {
+			*r = full
+			return nil
+		}
 	}
 	r.AddFull(full, s)
 	return nil

@@ -74,6 +74,8 @@ func (w *witness) routeOf(v trace.Visit, routed trace.Sighting, out rtnl.Link) r
 	if forwarded, found := v.At(trace.Place{Hook: trace.Forward}); found {
 		in, _ := w.routing.LinkByName(forwarded.In)
 		flow.In = in.Index
+	} else if own, _ := w.routing.RouteTo(flow.From); own.Type != unix.RTN_LOCAL {
+		flow.From = netip.Addr{} // IPVS sends a pod's packet as the node's, and routes it with no source
 	}
 	hops, _ := w.routing.Match(flow)
 	if i := slices.IndexFunc(hops, func(r rtnl.Route) bool { return r.Link == out.Index }); i >= 0 {

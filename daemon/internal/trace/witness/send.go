@@ -16,6 +16,7 @@ import (
 	"k3snet.io/k3snet/internal/kernel/nft"
 	"k3snet.io/k3snet/internal/kernel/packet"
 	"k3snet.io/k3snet/internal/kernel/rtnl"
+	"k3snet.io/k3snet/internal/kernel/tc"
 )
 
 const icmpSize = 8
@@ -95,9 +96,18 @@ func (w *witness) sendAsPod() (trace.Sent, error) {
 		nft.NewRule("", answers(control), sees(sawPing)),
 	}}
 	start.Base.Device = port.Name
+	ifbs, _ := w.routing.Links("ifb")
+	shaper := slices.IndexFunc(ifbs, func(l rtnl.Link) bool { return tc.Redirects(port.Index, l.Index) })
+	if shaper >= 0 {
+		// A bandwidth limit takes the pod's packets past the port's hook.
+		start.Base.Device, start.Base.Hook = ifbs[shaper].Name, nft.Egress
+	}
 	drop := []nft.Rule{nft.NewRule("", nft.Then(nft.Drop))}
 	chains := []nft.Chain{start, {Name: sawProbe}, {Name: sawPing, Rules: drop}, {Name: sawFragment, Rules: drop}}
 	if err := w.hold(nft.Table{ID: nft.TableID{Family: nft.Netdev, Name: p.table()}, Chains: chains}); err != nil {
+		if shaper >= 0 {
+			err = fmt.Errorf("a trace from a pod with an egress limit needs Linux 5.16; trace from another pod: %w", err)
+		}
 		return trace.Sent{}, err
 	}
 
