@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -42,15 +43,12 @@ func (c *Conn) Match(f Flow) (hops []Route, _ error) {
 	if err != nil {
 		return nil, err
 	}
-	if r.Link == 0 {
-		// With nexthop_compat_mode off, a route names only its nexthop object.
-		path, _, err := c.lookUp(f, 0)
-		if err != nil {
-			return nil, err
-		}
-		r.Link, r.Gateway = path.Link, path.Gateway
-	}
+	const nexthopID = 30 // RTA_NH_ID
 	for kind, v := range kernel.Attributes(reply, unix.SizeofRtMsg) {
+		// With nexthop_compat_mode off, a route names only its nexthop object.
+		if kind == nexthopID && r.Link == 0 {
+			return c.hopsOfObject(r, u32(v))
+		}
 		for kind == unix.RTA_MULTIPATH && len(v) > 0 {
 			r.Link, r.Gateway, v = nextHop(v)
 			hops = append(hops, r)
@@ -58,6 +56,38 @@ func (c *Conn) Match(f Flow) (hops []Route, _ error) {
 	}
 	if len(hops) == 0 {
 		hops = append(hops, r)
+	}
+	return hops, nil
+}
+
+// hopsOfObject returns r by way of a nexthop object, or of each member of a group.
+func (c *Conn) hopsOfObject(r Route, id uint32) (hops []Route, _ error) {
+	reply, err := c.ask(unix.RTM_GETNEXTHOP, 0, appendUint32(make([]byte, unix.SizeofNhmsg), unix.NHA_ID, id))
+	if err != nil {
+		return nil, fmt.Errorf("look up the next hop %d: %w", id, err)
+	}
+	var members []uint32
+	for kind, v := range kernel.Attributes(reply, unix.SizeofNhmsg) {
+		switch kind {
+		case unix.NHA_OIF:
+			r.Link = intOf(v)
+		case unix.NHA_GATEWAY:
+			r.Gateway = addrOf(v)
+		case unix.NHA_GROUP:
+			for member := range slices.Chunk(v, unix.SizeofNexthopGrp) {
+				members = append(members, u32(member))
+			}
+		}
+	}
+	if members == nil {
+		return []Route{r}, nil
+	}
+	for _, member := range members { // the kernel lets no group hold another
+		hop, err := c.hopsOfObject(r, member)
+		if err != nil {
+			return nil, err
+		}
+		hops = append(hops, hop...)
 	}
 	return hops, nil
 }

@@ -16,6 +16,7 @@ func TestMatchFollowsRulesToEveryNextHop(t *testing.T) {
 			ip addr add 10.$i.0.2/24 dev e$i; ip addr add fd0$i::2/64 dev e$i nodad; ip nexthop add id $i via 10.$i.0.1 dev e$i
 		done
 		ip nexthop add id 3 group 1/2; ip route add 192.0.2.0/24 nhid 3
+		ip nexthop add id 4 via fd02::1 dev e2; ip route add 2001:db8:1::/48 nhid 4 table 52
 		ip route add default via 10.2.0.1 table 1000; ip rule add pref 7 from 10.1.0.0/24 lookup 1000
 		ip route add default via fd01::1; ip route add default via fd02::1 table 52; ip -6 rule add pref 8 lookup 52
 		ip rule add pref 9 to 198.51.100.0/24 fwmark 1 prohibit`)
@@ -27,16 +28,20 @@ func TestMatchFollowsRulesToEveryNextHop(t *testing.T) {
 		{To: addr("192.0.2.9"), From: addr("10.1.0.2")}:         "0.0.0.0/0 1000 12 10.2.0.1; ",
 		{To: addr("192.0.2.9"), From: addr("10.1.0.9"), In: 11}: "0.0.0.0/0 1000 12 10.2.0.1; ",
 		{To: addr("2001:db8::1")}:                               "::/0 52 12 fd02::1; ",
+		{To: addr("2001:db8:1::1")}:                             "2001:db8:1::/48 52 12 fd02::1; ",
 		{To: addr("2001:db8::1"), Out: 11}:                      "::/0 0 11 fd01::1; ",
 		{To: addr("203.0.113.1"), Out: 11}:                      "",
 	} {
-		got := ""
-		hops, err := c.Match(flow)
-		for _, r := range hops {
-			got += fmt.Sprintf("%s %d %d %s; ", r.Dst, r.Table, r.Link, r.Gateway)
-		}
-		if got != want || (err != nil) != (want == "") {
-			t.Errorf("%+v: got %q, %v; want %q", flow, got, err, want)
+		for _, compat := range []string{"1", "0"} {
+			kerneltest.Sh(t, "echo %s >/proc/sys/net/ipv4/nexthop_compat_mode", compat)
+			got := ""
+			hops, err := c.Match(flow)
+			for _, r := range hops {
+				got += fmt.Sprintf("%s %d %d %s; ", r.Dst, r.Table, r.Link, r.Gateway)
+			}
+			if got != want || (err != nil) != (want == "") {
+				t.Errorf("%+v, nexthop_compat_mode %s: got %q, %v; want %q", flow, compat, got, err, want)
+			}
 		}
 	}
 
