@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"maps"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -25,18 +26,21 @@ func TestTraceLeavesNothing(t *testing.T) {
 	}
 	tables := func() lab.Snapshot { return n.Kernel().Matching("k3snet-trace") }
 	daemon, before, caps := lab.Binary(t, "k3snet-daemon"), repairs(), []int{unix.CAP_NET_ADMIN, unix.CAP_NET_RAW}
-	// Shaping takes a pod's packets past some hooks.
-	shaped := n.NewPod("shaped")
-	shaped.Runtime.CapabilityArgs["bandwidth"] = map[string]any{"egressRate": 100_000_000, "egressBurst": 10_000_000}
-	l.Must(shaped.Add())
 	orders := fmt.Sprintf(`{"do": "watch", "probe": {"token": 7, "protocol": "tcp", "from": "%s", "fromPort": 61000,
 		"to": "%s:7000", "wait": 30000000000}}
-		{"do": "send"}`, shaped.IP(lab.V4), l.Nodes[1].Pod().IP(lab.V4))
+		{"do": "send"}`, n.Pod().IP(lab.V4), l.Nodes[1].Pod().IP(lab.V4))
 
 	out, err := n.Exec(lab.Cmd{Args: []string{daemon, "trace-witness"}, Stdin: orders + `{"do": "report"}`, Caps: caps})
 	l.Must(err)
 	wantPrinted(t, out.Stdout, `"kind":"TCP SYN-ACK"`)
 	l.Must(tables().Equal(nil))
+
+	shaped := n.NewPod("shaped")
+	shaped.Runtime.CapabilityArgs["bandwidth"] = map[string]any{"egressRate": 100_000_000, "egressBurst": 10_000_000}
+	l.Must(shaped.Add())
+	fromShaped := strings.Replace(orders, n.Pod().IP(lab.V4).String(), shaped.IP(lab.V4).String(), 1)
+	out, _ = n.Exec(lab.Cmd{Args: []string{daemon, "trace-witness"}, Stdin: fromShaped, Caps: caps})
+	wantPrinted(t, out.Stderr, "cannot start at a pod with an egress bandwidth limit")
 
 	witness := n.Start(lab.Cmd{Args: []string{"sh", "-c", `{ echo "$1"; sleep 600; } | "$0" trace-witness`, daemon, orders}, Caps: caps})
 	l.Eventually("the packet is sent", func() error { return matching(`"size":44`, witness.Log()) })

@@ -91,9 +91,8 @@ const (
 	Output
 	Postrouting
 
-	// Ingress and Egress are for the family Netdev. Egress came with Linux 5.16.
+	// Ingress is for the family Netdev.
 	Ingress Hook = unix.NF_NETDEV_INGRESS
-	Egress  Hook = unix.NF_NETDEV_EGRESS
 )
 
 // The priorities of iptables' tables. The lower runs first.

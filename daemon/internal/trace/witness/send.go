@@ -80,6 +80,11 @@ func (w *witness) sendAsPod() (trace.Sent, error) {
 	if err != nil {
 		return trace.Sent{}, err
 	}
+	// An IFB takes the pod's packets past the only hook at which the kernel lets them be rewritten.
+	ifbs, _ := w.routing.Links("ifb")
+	if slices.ContainsFunc(ifbs, func(l rtnl.Link) bool { return tc.Redirects(port.Index, l.Index) }) {
+		return trace.Sent{}, errors.New("a trace cannot start at a pod with an egress bandwidth limit; trace from another pod of its node")
+	}
 	wanted, headers := p.build(p.From, p.size(far.MTU)), packet.HeaderSize[p.family]+icmpSize
 
 	// One ping is from the gateway, to tell a pod without a route from one that answers none.
@@ -96,18 +101,9 @@ func (w *witness) sendAsPod() (trace.Sent, error) {
 		nft.NewRule("", answers(control), sees(sawPing)),
 	}}
 	start.Base.Device = port.Name
-	ifbs, _ := w.routing.Links("ifb")
-	shaper := slices.IndexFunc(ifbs, func(l rtnl.Link) bool { return tc.Redirects(port.Index, l.Index) })
-	if shaper >= 0 {
-		// A bandwidth limit takes the pod's packets past the port's hook.
-		start.Base.Device, start.Base.Hook = ifbs[shaper].Name, nft.Egress
-	}
 	drop := []nft.Rule{nft.NewRule("", nft.Then(nft.Drop))}
 	chains := []nft.Chain{start, {Name: sawProbe}, {Name: sawPing, Rules: drop}, {Name: sawFragment, Rules: drop}}
 	if err := w.hold(nft.Table{ID: nft.TableID{Family: nft.Netdev, Name: p.table()}, Chains: chains}); err != nil {
-		if shaper >= 0 {
-			err = fmt.Errorf("a trace from a pod with an egress limit needs Linux 5.16; trace from another pod: %w", err)
-		}
 		return trace.Sent{}, err
 	}
 
