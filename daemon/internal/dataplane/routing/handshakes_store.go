@@ -39,7 +39,7 @@ func (s *HandshakeStore) Apply(_ context.Context, p *plan.Plan, audit bool) (o l
 	var err error
 	if shaken := s.wanted.Swap(nil); shaken != nil {
 		err = files.WriteJSON(layout.HandshakesFile, storedHandshakes{slices.Sorted(maps.Keys(*shaken))})
-	} else if audit && !p.Network.Offer.Accepts(plan.WireGuard) && files.Exists(layout.HandshakesFile) {
+	} else if audit && !p.Network.Offer.Accepts(plan.Proving) && files.Exists(layout.HandshakesFile) {
 		err = files.Remove(layout.HandshakesFile)
 	}
 	if err != nil {
