@@ -72,7 +72,11 @@ func fastCarries(n *lab.Node, by float64, traffic func() error, series ...string
 	n.Lab.Eventually("the fast path of "+n.Name+" carries the traffic", func() error {
 		var before []float64
 		for _, s := range series {
-			before = append(before, fastMetric(n, s))
+			v, err := n.FastPathMetric(s)
+			if err != nil {
+				return err // the programs may be loaded after the daemon is ready
+			}
+			before = append(before, v)
 		}
 		n.Lab.Must(traffic())
 		for i, s := range series {
