@@ -81,6 +81,34 @@ func TestRolloutStopsItself(t *testing.T) {
 	n1.RestartDaemon("--vxlan-port=4789", "--vxlan-conntrack")
 }
 
+// A host may come back from a reboot with no daemon, while the others come back with a new version.
+func TestRolloutGoesOnAfterAReboot(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Options{Nodes: 3, API: true, CheckRollouts: true})
+	n1, idle := l.Nodes[0], l.Nodes[2]
+	l.WaitMesh()
+	waitNoted(n1, `","reached":true`)
+	n1.Reboot()
+	idle.Reboot()
+	n1.Args = []string{"--vxlan-conntrack"}
+	n1.StartDaemon()
+	waitPeer(n1, idle.Name, "blocked", "")
+}
+
+func TestRolloutGoesOnBesideAStaleNodeFromRelease(t *testing.T) {
+	t.Parallel()
+	for _, release := range lab.Releases(t) {
+		l := lab.New(t, lab.Options{Nodes: 1, API: true, NoDaemon: true, CheckRollouts: true})
+		n1 := l.Nodes[0]
+		n1.Release = release
+		n1.StartDaemon()
+		l.API.CreateNode(phantom("old-name", "10.42.101.0/24", n1.IP(lab.V4).String()))
+		n1.Release = nil
+		n1.RestartDaemon()
+		waitPeer(n1, "old-name", "skipped", "this node's address")
+	}
+}
+
 func TestRolloutStopsItselfFromRelease(t *testing.T) {
 	t.Parallel()
 	for _, release := range lab.Releases(t) {

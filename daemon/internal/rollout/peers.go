@@ -15,9 +15,9 @@ import (
 // mostTried bounds a trial's probes, and so its length, in a large cluster.
 const mostTried = 250
 
-// lostPeers blames the change only for a peer that is alive, and was not failing before. With
-// no record of that, it takes most of them.
-func lostPeers(ctx context.Context, n *plan.Network, before record) error {
+// lostPeers blames the change only for a peer that is alive, and was not failing before. With no
+// record of that, or one from before a reboot, it takes most of them.
+func lostPeers(ctx context.Context, n *plan.Network, before record, rebooted bool) error {
 	tried := sample(n, before.Failing)
 	verdicts, err := probe.Sweep(ctx, n.PodCIDRs, tried)
 	if err != nil {
@@ -37,7 +37,8 @@ func lostPeers(ctx context.Context, n *plan.Network, before record) error {
 	if alive == 0 && before.Reached {
 		return hiddenPeers(ctx, n, tried)
 	}
-	if lost == 0 || before.Settings == "" && 2*lost <= alive {
+	unsure := before.Settings == "" || rebooted
+	if lost == 0 || unsure && 2*lost <= alive {
 		return nil
 	}
 	return fmt.Errorf("this node cannot reach the pods of %d of the %d peers that answer; %s", lost, alive, first)
@@ -48,7 +49,10 @@ func sample(n *plan.Network, excused []string) (tried []plan.Peer) {
 	for i := 0; i < len(n.Peers); i += 1 + len(n.Peers)/mostTried {
 		peer := *n.Peers[i]
 		addresses := peer.Node.Addresses()
-		if _, failed := slices.BinarySearch(excused, peer.Node.Name); failed {
+		_, failed := slices.BinarySearch(excused, peer.Node.Name)
+		// At the address of a Node that a renamed host has left behind, that host would answer.
+		stale := peer.Problem != nil && peer.Duplicate != ""
+		if failed || stale {
 			continue
 		}
 		if peer.Problem != nil && len(addresses) > 0 {

@@ -125,7 +125,7 @@ func (r *Part) try(ctx context.Context, p *plan.Plan, o *loop.Outcome) {
 		return
 	}
 	if err == nil {
-		err = lostPeers(ctx, p.Network, r.stored)
+		err = lostPeers(ctx, p.Network, r.stored, !r.servedSinceBoot)
 	}
 	switch {
 	case ctx.Err() != nil:

@@ -145,7 +145,7 @@ var repairKinds = []string{
 func (s *Server) measure(ctx context.Context, m status.Metrics) {
 	p, bit := s.plan(), map[bool]float64{true: 1}
 	m.Gauge("build_info", "The daemon's version.", 1, "version", version.String())
-	m.Gauge("ready", "Whether this node can serve pods.", bit[p.Gate.Ready()])
+	m.Gauge("ready", "Whether this node can serve pods, and holds no rollout up.", bit[p.Gate.Ready()])
 	for _, c := range s.Health.Conditions.List() {
 		m.Gauge("condition", "Whether a health condition holds.", bit[c.OK], "name", c.Name)
 	}
