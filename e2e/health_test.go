@@ -146,4 +146,14 @@ func TestForwardingIsProbedPastDefaultDeny(t *testing.T) {
 	n1.Sh("nft delete table inet wall")
 	n1.StartDaemon()
 	waitEvent(n1, "Normal", "K3snetPodTrafficRecovered")
+
+	// With another mark, policy takes the probes for a pod's. Then only what the rules say counts.
+	n1.StopDaemon()
+	n1.Sh("for tool in iptables-nft ip6tables-nft; do $tool -t mangle -A PREROUTING -j MARK --set-mark 2; done")
+	n1.NFT(forwardChain, "iifname k3snet.1 drop")
+	n1.StartDaemon()
+	waitUnhealthy(n1, "table inet wall (nft) drops this node's pod traffic: from other nodes' pods.")
+	if said := fmt.Sprint(healthz(n1)); strings.Contains(said, "between its pods") {
+		t.Errorf("the host is blamed for what policy drops: %s", said)
+	}
 }

@@ -48,6 +48,8 @@ const (
 	ProbeLink = "k3snet-probe"
 	ProbePort = 61107
 	ProbeMark = 107
+	// ProbeCounter counts the probes that network policy has refused, since a rule of the host had changed their mark.
+	ProbeCounter = "probe without its mark"
 )
 
 // The nftables tables.

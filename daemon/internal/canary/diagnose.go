@@ -35,7 +35,7 @@ type cause struct {
 }
 
 // diagnose names what stops the ways that did not pass. A loss that policy or the host's choice may explain is no fault.
-func diagnose(ctx context.Context, links *rtnl.Conn, ways []way, fates []fate) (d diagnosis) {
+func diagnose(ctx context.Context, links *rtnl.Conn, ways []way, fates []fate, policyRefuses bool) (d diagnosis) {
 	var conn nft.Conn
 	defer conn.Close()
 	var rules *rulewalk.Host
@@ -50,7 +50,7 @@ func diagnose(ctx context.Context, links *rtnl.Conn, ways []way, fates []fate) (
 				rules = rulewalk.ReadHost(ctx, &conn)
 			}
 			out, _ := links.LinkByIndex(w.out)
-			c = dropped(rules, w, out, fates[i])
+			c = dropped(rules, w, out, fates[i] == lost && !policyRefuses)
 		}
 		if c.text == "" {
 			continue
@@ -90,8 +90,8 @@ func unrouted(w way) cause {
 	}
 }
 
-// dropped returns the zero cause if there is no fault.
-func dropped(rules *rulewalk.Host, w way, out rtnl.Link, f fate) cause {
+// dropped returns the zero cause if there is no fault. Unless the host is known to drop the probe, it takes a rule that says so.
+func dropped(rules *rulewalk.Host, w way, out rtnl.Link, byHost bool) cause {
 	if slices.ContainsFunc(rules.Tables, deniesUnknownPods) {
 		return cause{}
 	}
@@ -107,7 +107,7 @@ func dropped(rules *rulewalk.Host, w way, out rtnl.Link, f fate) cause {
 			return cause{text: drops[0].String(), advice: adviceOn(drops[0], w)}
 		}
 	}
-	if f != lost || w.leaves {
+	if !byHost || w.leaves {
 		return cause{}
 	}
 	return cause{

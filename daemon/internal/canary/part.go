@@ -15,6 +15,7 @@ import (
 	"k3snet.io/k3snet/internal/kernel/rtnl"
 	"k3snet.io/k3snet/internal/kernel/tc"
 	"k3snet.io/k3snet/internal/layout"
+	"k3snet.io/k3snet/internal/pods/fence"
 	"k3snet.io/k3snet/pkg/config"
 )
 
@@ -50,6 +51,8 @@ type Part struct {
 	failing map[string]fate
 	reread  time.Time
 	found   diagnosis
+	// refused is what network policy had counted at that time.
+	refused uint64
 
 	settled atomic.Pointer[diagnosis]
 }
@@ -103,7 +106,7 @@ func (p *Part) Apply(ctx context.Context, pl *plan.Plan, _ bool) (o loop.Outcome
 	stale := time.Now().After(p.reread) && (faulty || slices.Contains(fates, lost))
 	if stale || !maps.Equal(failing, p.failing) {
 		start := time.Now()
-		p.found = diagnose(ctx, p.links, ways, fates)
+		p.found = diagnose(ctx, p.links, ways, fates, p.policyRefuses())
 		p.failing, p.reread = failing, time.Now().Add(max(rereadAfter, restFactor*time.Since(start)))
 	}
 	p.settled.Store(new(p.found))
@@ -112,6 +115,15 @@ func (p *Part) Apply(ctx context.Context, pl *plan.Plan, _ bool) (o loop.Outcome
 		o.Found(status.PodTraffic, err, loop.Degraded, p.found.advice)
 	}
 	return o
+}
+
+// policyRefuses reports whether our own network policy has dropped probes since the last call. It knows
+// them by their mark, which is all that a pod cannot forge, but which the host's rules may overwrite.
+func (p *Part) policyRefuses() bool {
+	before := p.refused
+	counts, _ := p.rules.Packets(fence.Verdicts) // there is no such table without a policy
+	p.refused = counts[layout.ProbeCounter]
+	return p.refused != before && p.refused > 0
 }
 
 // round returns no ways if the node cannot be probed.

@@ -62,11 +62,16 @@ var (
 	accept = nft.Then(nft.Accept)
 	drop   = nft.Then(nft.Drop)
 	back   = nft.Then(nft.Return)
+
+	fromProbePort = slices.Concat(nft.Protocol.Is(unix.IPPROTO_TCP), nft.Transport(0, 2).Is(nft.Port(layout.ProbePort)...))
 )
 
 // refusal is the chain that a packet ends in.
 func (s Shape) refusal(cause Cause) nft.Chain {
 	c := nft.Chain{Name: string(cause)}
+	if cause == Unjudged && !s.Audit {
+		c.Rules = append(c.Rules, nft.NewRule(layout.ProbeCounter, fromProbePort, nft.Count(), drop))
+	}
 	if !s.Silent {
 		c.Rules = append(c.Rules, rule(nft.Limit(10, 50), nft.Log(layout.PolicyLogGroup, string(cause))))
 	}
@@ -108,8 +113,7 @@ func ends(d spec.Direction, f inet.Family) (own, peer nft.Field) {
 func (s Shape) verdicts() nft.Table {
 	forward := nft.Chain{Name: "forward", Base: nft.Base{Type: nft.Filter, Hook: nft.Forward, Priority: verdictPriority}}
 	// The daemon's own probes have an address that no pod has, and are about the host's rules.
-	isProbe := slices.Concat(nft.Meta(expr.MetaKeyMARK, 4).Is(nft.Word(layout.ProbeMark)...),
-		nft.Protocol.Is(unix.IPPROTO_TCP), nft.Transport(0, 2).Is(nft.Port(layout.ProbePort)...))
+	isProbe := slices.Concat(nft.Meta(expr.MetaKeyMARK, 4).Is(nft.Word(layout.ProbeMark)...), fromProbePort)
 	forward.Rules = []nft.Rule{rule(nft.IsEstablished(), accept), rule(isProbe, accept)}
 	input := nft.Chain{Name: "input", Base: nft.Base{Type: nft.Filter, Hook: nft.Input, Priority: verdictPriority}}
 	input.Rules = []nft.Rule{rule(nft.InLink.IsNot(nft.LinkName(s.Bridge)...), accept), rule(nft.IsEstablished(), accept)}
