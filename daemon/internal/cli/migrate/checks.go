@@ -159,10 +159,15 @@ func (m *migration) describe(s *settings, todo []kube.NodeObject) {
 		for _, note := range s.notes {
 			m.say("Note: %s", note)
 		}
-		if len(s.changes) > 0 {
+		changes := s.changes
+		// The file says this by leaving the key out, but a manifest has it on.
+		if s.current.NetworkPolicy && !s.merged.NetworkPolicy {
+			changes = append(slices.Clone(changes), "networkPolicy: false")
+		}
+		if len(changes) > 0 {
 			m.say("ConfigMap %s gets these settings. `helm upgrade` keeps those that your values do not name. "+
 				"Put them in any manifest that you apply, or it will undo them:\n\n    %s\n",
-				s.file.configMap, strings.Join(s.changes, "\n    "))
+				s.file.configMap, strings.Join(changes, "\n    "))
 		}
 	}
 	var names []string

@@ -121,7 +121,8 @@ func TestSettingsAreCarriedOver(t *testing.T) {
 			s.netConf = `{"Network": "10.244.0.0/16", "Backend": {"Type": "vxlan", "VNI": 4096, "Port": 4789, "DirectRouting": true}}`
 		}, []string{"vxlan:\n      vni: 4096", "port: 4789", "directRouting: true"}},
 		"flannel's backend wins": {func(s *scene) { s.ours = "backend: host-gw\nfastPath: true\n" }, []string{"backend: vxlan"}},
-		"policy stays off":       {func(s *scene) { s.ours = "networkPolicy: true\n" }, []string{"networkPolicy is turned off"}},
+		"policy stays off": {func(s *scene) { s.ours = "networkPolicy: true\n" },
+			[]string{"networkPolicy is turned off", "\n    networkPolicy: false\n"}},
 		"interface from a variable": {func(s *scene) {
 			s.args, s.env = append(s.args, "--iface", "$(NIC)"), []corev1.EnvVar{{Name: "NIC", Value: "eth7"}}
 		}, []string{"eth7"}},
