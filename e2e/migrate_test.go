@@ -25,9 +25,10 @@ func migrateAndRollBack(t *testing.T, flannel lab.Flannel) {
 	c := lab.NewCluster(t, lab.ClusterOptions{Nodes: 3, Stack: lab.Dual})
 	n1, n2, n3 := c.Nodes[0], c.Nodes[1], c.Nodes[2]
 	t.Logf("real flanneld: %t", flannel.Real())
+	// migrate runs the kubectl plugin, and killAt the daemon's command of that name.
 	migrate := func(want string, args ...string) {
 		t.Helper()
-		r, _ := c.Command(append([]string{"migrate"}, args...)...)
+		r, _ := c.Plugin(append([]string{"migrate"}, args...)...)
 		t.Logf("migrate %v: exit %d\n%s%s", args, r.Code, r.Stdout, r.Stderr)
 		if failing := strings.HasPrefix(want, "!"); failing != (r.Code != 0) || !strings.Contains(r.Stdout+r.Stderr, strings.TrimPrefix(want, "!")) {
 			t.Fatalf("want %q", want)
