@@ -10,6 +10,7 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -198,6 +199,9 @@ func lastLine(log string) string {
 	return log[strings.LastIndexByte(log, '\n')+1:]
 }
 
+// noKubelet matches the API server's words for a kubelet that takes no connection.
+var noKubelet = regexp.MustCompile(`error sending request: .*: dial tcp (\S+): (?:connect: )?(.+)`)
+
 func classify(err error, stderr string) error {
 	if exit, ok := errors.AsType[exec.CodeExitError](err); ok {
 		if exit.Code == 2 {
@@ -210,6 +214,10 @@ func classify(err error, stderr string) error {
 	}
 	if apierrors.IsForbidden(err) {
 		return fmt.Errorf("%w: %w", ErrMayNotExec, err)
+	}
+	if found := noKubelet.FindStringSubmatch(fmt.Sprint(err)); found != nil {
+		return fmt.Errorf("the API server cannot reach the kubelet at %s (%s); open that port in the node's firewall, or start the kubelet",
+			found[1], found[2])
 	}
 	return err
 }
