@@ -87,7 +87,8 @@ func Caller(kubeconfig string, overrides *clientcmd.ConfigOverrides) clientcmd.C
 func ConnectAs(caller clientcmd.ClientConfig) (*Client, error) {
 	cfg, err := caller.ClientConfig()
 	if clientcmd.IsEmptyConfig(err) {
-		return nil, errors.New("no Kubernetes credentials found: give --kubeconfig or set KUBECONFIG")
+		return nil, fmt.Errorf("no Kubernetes credentials found in %s: name a file that has some with --kubeconfig or KUBECONFIG",
+			strings.Join(caller.ConfigAccess().GetLoadingPrecedence(), " or "))
 	}
 	if err != nil {
 		return nil, fmt.Errorf("reading the kubeconfig: %w", err)

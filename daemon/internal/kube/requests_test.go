@@ -10,6 +10,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
@@ -25,6 +26,15 @@ func serve(t *testing.T, answer func(*http.Request) string) *Client {
 		t.Fatal(err)
 	}
 	return client
+}
+
+func TestMissingKubeconfigIsNamed(t *testing.T) {
+	file := filepath.Join(t.TempDir(), "misspelt")
+	t.Setenv("KUBECONFIG", file)
+	t.Setenv("KUBERNETES_SERVICE_HOST", "")
+	if _, err := ConnectAsCaller(""); err == nil || !strings.Contains(err.Error(), "found in "+file) {
+		t.Errorf("got %v", err)
+	}
 }
 
 func TestListFollowsPages(t *testing.T) {

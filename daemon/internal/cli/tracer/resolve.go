@@ -101,7 +101,8 @@ func (r *resolver) byName(ctx context.Context) error {
 	}
 	pod, err := getPod(ctx, r.api, name)
 	if name.Kind == "" && kube.Code(err) == http.StatusNotFound {
-		return fmt.Errorf("the namespace %s has no Service or pod %s; give an outside host by its address", name.Namespace, name.Name)
+		return fmt.Errorf("the namespace %s has no Service or pod %s; give one of another namespace as NAMESPACE/NAME, "+
+			"and an outside host by its address", name.Namespace, name.Name)
 	}
 	if err != nil {
 		return err
