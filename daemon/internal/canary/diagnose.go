@@ -124,7 +124,7 @@ func adviceOn(d rulewalk.Drop, w way) string {
 	case w.leaves:
 		return "Accept it there. If pods are meant to be kept in, accept just the probe, which never leaves the node: to " + w.to.String()
 	case strings.HasSuffix(d.Table, "firewalld"):
-		return "Add the cluster's pod ranges to the zone trusted, with firewall-cmd --permanent --zone=trusted --add-source, and reload"
+		return "Add the cluster's pod ranges to firewalld's zone trusted, and reload; doctor prints the commands"
 	case d.InForward():
 		return "Accept traffic from and to the pod ranges above that, or check that firewall.acceptForward is on"
 	}
