@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"k3snet.io/k3snet/e2e/internal/lab"
 )
@@ -109,6 +110,14 @@ func TestBGP(t *testing.T) {
 			pingers := []*lab.Pinger{master.Pod().StartPinger(worker.Pod().IP(lab.V4)), master.Pod().StartPinger(worker.Pod().IP(lab.V6))}
 			for _, stop := range []func(){worker.StopDaemon, worker.KillDaemon} {
 				stop()
+				// FRR takes longer to drop a route than the daemon takes to start.
+				enough := pingers[0].Stats().Sent + int(time.Second/lab.PingInterval)
+				l.Eventually("the daemon has been away for a second's pings", func() error {
+					if sent := pingers[0].Stats().Sent; sent < enough {
+						return fmt.Errorf("%d of %d are sent", sent, enough)
+					}
+					return nil
+				})
 				worker.StartDaemon()
 				l.Eventually("the sessions are back", func() error { return sessionsUp(worker) })
 			}
