@@ -276,6 +276,7 @@ func checkTraceOverIPv6(_ *testing.T, c *clusterScene) {
 	s := newTraceScene(c.Cluster, lab.V6)
 	defer s.remove()
 	s.checkHealthy()
+	// A table of ip6tables-legacy could not be removed again, and would pass for a leftover of the uninstall.
 	s.checkFaults("no endpoints", "no listener", "lost reply")
 }
 

@@ -44,7 +44,8 @@ func TestTraceLeavesNothing(t *testing.T) {
 
 	witness := n.Start(lab.Cmd{Args: []string{"sh", "-c", `{ echo "$1"; sleep 600; } | "$0" trace-witness`, daemon, orders}, Caps: caps})
 	l.Eventually("the packet is sent", func() error { return matching(`"size":44`, witness.Log()) })
-	wantPrinted(t, n.Run("nft", "list", "ruleset"), "inet k3snet-trace-00000007", "bridge k3snet-trace-", "netdev k3snet-trace-")
+	wantPrinted(t, n.Run("nft", "list", "ruleset"),
+		"table inet k3snet-trace-00000007", "table bridge k3snet-trace-", "table netdev k3snet-trace-")
 	l.CheckTraffic()
 	witness.Kill()
 	l.Eventually("the tables are gone", func() error { return tables().Equal(nil) })

@@ -162,7 +162,8 @@ func (t *tracer) owners(ctx context.Context, s trace.Scene) (map[netip.Addr]trac
 	for _, v := range s.Visits {
 		for _, at := range v.Sightings {
 			to := at.Packet.To.Addr()
-			if all = append(all, at.Packet.From.Addr(), to); !at.Reply && !at.Wrapped && !slices.Contains(destinations, to) {
+			all = append(all, at.Packet.From.Addr(), to)
+			if !at.Reply && !at.Wrapped && !slices.Contains(destinations, to) {
 				destinations = append(destinations, to)
 			}
 		}
